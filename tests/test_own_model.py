@@ -1,0 +1,192 @@
+"""svm_backward stands in for loss.backward() on the models that people bring."""
+
+import copy
+import re
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from torch import nn
+from toys import ROOT, Residual, batch, convnet, flat_grad, mlp, relative_error, true_step
+
+import ocsvm_contrastive as oc
+
+
+class Apply(nn.Module):
+    def __init__(self, function, *parts):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(parts)
+
+    def forward(self, x):
+        return self.function(x, *self.parts)
+
+
+def check(model, views, triplets, solver="matrix-free", within=1e-3, **options):
+    """The step equals the one from a loop of backwards with the same dropout masks."""
+    torch.manual_seed(1)
+    expected = true_step(model, views, triplets, 0.15)
+    after_one_forward = torch.get_rng_state()
+    torch.manual_seed(1)
+    solution = oc.svm_backward(model, views, triplets, 0.15, tol=within, **options)
+    assert solution.solver == solver and relative_error(flat_grad(model), expected) < within
+    assert torch.equal(torch.get_rng_state(), after_one_forward)
+
+
+def shared():
+    layer, twin = nn.Conv2d(2, 2, 3, padding=1), nn.Conv2d(2, 2, 3, padding=1)
+    twin.weight = layer.weight
+    return nn.Sequential(layer, nn.Tanh(), layer, nn.Tanh(), twin, mlp())
+
+
+def frozen(*names):
+    model = convnet()
+    for name, p in model.named_parameters():
+        p.requires_grad_(not name.startswith(names))
+    return model
+
+
+MODELS = {
+    "eval-mode BatchNorm": lambda: convnet().eval(),
+    "BatchNorm without weights": lambda: nn.Sequential(mlp(), nn.BatchNorm1d(4, affine=False)),
+    "BatchNorm first": lambda: nn.Sequential(nn.BatchNorm2d(2, momentum=None), mlp()),
+    "BatchNorm1d": lambda: nn.Sequential(mlp(), nn.BatchNorm1d(4)),
+    "other norms": lambda: nn.Sequential(nn.GroupNorm(1, 2), nn.InstanceNorm2d(2), mlp()),
+    "dropout": lambda: nn.Sequential(nn.Dropout(0.3), convnet(), nn.Dropout(0.2)),
+    "frozen stem": lambda: frozen("0.", "1."),
+    "frozen middle": lambda: frozen("3.0", "1.bias"),
+    "shared weights": shared,
+    "in-place ReLU": lambda: nn.Sequential(nn.Conv2d(2, 2, 1), nn.ReLU(inplace=True), mlp()),
+    "reflected padding": lambda: nn.Sequential(
+        Residual(nn.Conv2d(2, 2, 3, padding="same", padding_mode="reflect", groups=2)), mlp()
+    ),
+}
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_step_is_right_for_a_model_with(name, exact):
+    check(*batch(MODELS[name]), "cvxopt" if exact else "matrix-free", exact=exact)
+
+
+def test_a_torchvision_resnet():
+    model = torchvision.models.resnet18(num_classes=8)
+    check(model, torch.randn(8, 3, 32, 32), oc.sample_triplets(4, 8), within=0.02)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_transformer_on_a_dictionary_of_tokens(training):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.2, batch_first=True)
+    parts = nn.Embedding(20, 8), nn.TransformerEncoder(layer, 2)
+    model = Apply(lambda x, embed, blocks: blocks(embed(x["tokens"])).mean(1), *parts)
+    views = {"tokens": torch.randint(20, (8, 5))}
+    check(model.double().train(training), views, oc.sample_triplets(4, 12))
+
+
+def test_triplets_mined_from_labels():
+    model, views, _ = batch(convnet)
+    same = torch.tensor([0, 0, 0, 1, 1, 2, 2, 2])[:, None] == torch.tensor([0, 0, 0, 1, 1, 2, 2, 2])
+    triplets = ((same & ~torch.eye(8, dtype=bool))[:, :, None] & ~same[:, None]).nonzero()
+    check(model, views, triplets.int())
+
+
+def test_unused_and_frozen_parameters_get_no_grad():
+    model, views, triplets = batch(lambda: Apply(lambda x, net, _: net(x), frozen("0."), mlp()))
+    check(model, views, triplets)
+    assert all(p.grad is None for p in [*model.parts[1].parameters(), model.parts[0][0].weight])
+
+
+def test_gradients_accumulate_with_their_scale():
+    model, views, triplets = batch(convnet)
+    expected = true_step(model, views, triplets, 0.15) + true_step(model, -views, triplets, 0.15)
+    for part in (views, -views):
+        oc.svm_backward(model, part, triplets, 0.15, tol=1e-4, scale=0.5)
+    assert relative_error(flat_grad(model), expected / 2) < 1e-3
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_autocast_gives_nearly_the_float32_step(exact):
+    model, views, triplets = batch(convnet)
+    expected = true_step(model, views, triplets, 0.15)
+    with torch.autocast("cpu", torch.bfloat16):
+        solution = oc.svm_backward(model.float(), views.float(), triplets, 0.15, exact=exact)
+    assert solution.solver == ("cvxopt" if exact else "matrix-free")
+    assert 1e-4 < relative_error(flat_grad(model), expected) < 0.1
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * ctx.saved_tensors[0] ** 2 * grad
+
+
+def self_teaching(x, net):
+    with torch.no_grad():
+        target = net(2 * x)
+    return net(x) + target
+
+
+@pytest.mark.parametrize("forward", [lambda x, net: Cube.apply(net(x)), self_teaching])
+def test_the_exact_path_serves_where_forward_mode_is_missing_or_wrong(forward):
+    with pytest.warns(UserWarning, match="using exact gradients"):
+        check(*batch(lambda: Apply(forward, mlp())), solver="cvxopt")
+
+
+def test_a_layer_used_twice_keeps_its_own_parameters_and_statistics():
+    norm = nn.BatchNorm1d(4)
+    model, views, triplets = batch(lambda: nn.Sequential(mlp(), norm, nn.Tanh(), norm))
+    before = [*model.parameters(), *model.buffers()]
+    oc.triplet_gradients(model, views, triplets)
+    check(model, views, triplets)
+    assert all(a is b for a, b in zip(before, [*model.parameters(), *model.buffers()], strict=True))
+    assert norm.num_batches_tracked == 2
+
+
+@pytest.mark.filterwarnings("ignore:using exact gradients")
+@pytest.mark.parametrize("name", ["spectral norm", "GRU"])
+def test_stateful_layers_are_served_by_one_path_or_the_other(name):
+    spectral = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Conv2d(2, 2, 1)), mlp())
+    recurrent = Apply(lambda x, gru: gru(x.flatten(2))[1][0], nn.GRU(16, 5, batch_first=True))
+    model, views, triplets = batch(lambda: recurrent if name == "GRU" else spectral)
+    for _ in range(2):
+        model.zero_grad()
+        expected = true_step(model, views, triplets, 0.15)
+        oc.svm_backward(model, views, triplets, 0.15, tol=1e-3)
+        assert relative_error(flat_grad(model), expected) < 1e-3
+
+
+def test_the_exact_path_serves_a_model_with_randomness_of_its_own():
+    random = np.random.default_rng(0)
+    noisy = Apply(lambda x, net: net(x * torch.tensor(random.normal(size=x.shape))), mlp())
+    with pytest.warns(UserWarning, match="does not agree"):
+        assert oc.svm_backward(*batch(lambda: noisy), 0.15).solver == "cvxopt"
+
+
+@pytest.mark.parametrize("options", [{"C": 0.01}, {"tol": 0}, {"scale": float("nan")}])
+def test_a_refused_call_changes_nothing(options):
+    model, views, triplets = batch(convnet)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=next(iter(options))):
+        oc.svm_backward(model, views, triplets, **{"C": 0.15} | options)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not flat_grad(model).any()
+
+
+def test_frozen_models_and_nan_outputs_are_refused():
+    model, views, triplets = batch(mlp)
+    with pytest.raises(ValueError, match="not finite"):
+        oc.svm_backward(model, views * torch.nan, triplets, 0.15)
+    with pytest.raises(ValueError, match="no trainable parameters"):
+        oc.svm_backward(model.requires_grad_(False), views, triplets, 0.15)
+
+
+def test_the_loop_in_the_docs_trains():
+    text, scope = (ROOT / "docs/your-model.md").read_text(encoding="utf-8"), {}
+    exec(re.search(r"```python\n(.*?)```", text, re.S)[1], scope)
+    f = oc.triplet_values(scope["model"](scope["views"]), oc.sample_triplets(32))
+    assert f.mean() < -2 and (f < 0).float().mean() > 0.99

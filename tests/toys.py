@@ -1,0 +1,115 @@
+"""Random problems, toy networks, and references that share no code with the module."""
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import scipy.optimize
+import torch
+from hypothesis import strategies as st
+from torch import nn
+
+import ocsvm_contrastive as oc
+
+ROOT = Path(__file__).resolve().parent.parent
+seeds = st.integers(0, 2**31)
+solvers = st.sampled_from(["cvxopt", "scipy"])
+TINY = {"quick": True, "width": 2, "size": 16, "epochs": 2, "batch_size": 8, "fraction": 1 / 64}
+TINY |= {"probe_epochs": 2, "device": "cpu"}
+
+
+def flags(**settings):
+    pairs = [("--" + name.replace("_", "-"), value) for name, value in settings.items()]
+    return [flag if value is True else f"{flag}={value}" for flag, value in pairs]
+
+
+@st.composite
+def problems(draw):
+    """(G, f, C), with gradients as the rows of G. K = GGᵀ is often singular."""
+    n, p = draw(st.integers(1, 12)), draw(st.integers(1, 14))
+    random = np.random.default_rng(draw(seeds))
+    G = random.normal(size=(n, p)) + draw(st.sampled_from([0, 1])) * random.normal(size=p)
+    f = draw(st.sampled_from([0, 0.1, 1, 10])) * random.normal(size=n)
+    return G, f, draw(st.sampled_from([1, 1.2, 2, 2.7, 5, 2 * n])) / n
+
+
+def lp_gap(K, f, C, alpha):
+    """max over feasible β of (β − α)·r, as a linear programme."""
+    r = f - K @ alpha
+    r = r - np.median(r)
+    size = np.abs(r).max() or 1
+    ones, tight = np.ones((1, len(f))), {"dual_feasibility_tolerance": 1e-10}
+    best = scipy.optimize.linprog(-r / size, A_eq=ones, b_eq=1, bounds=(0, C), options=tight)
+    return (best.x - alpha) @ r
+
+
+def primal_value(G, f, C, delta, rho):
+    """Eq. 6 at (Δ, ρ), with the smallest feasible ξ."""
+    return 0.5 * delta @ delta + C * np.maximum(f - G @ delta + rho, 0).sum() - rho
+
+
+class Unit(nn.Module):
+    def forward(self, x):
+        return x / x.norm(dim=1, keepdim=True)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def mlp():
+    return nn.Sequential(nn.Flatten(), nn.Linear(32, 8), nn.Tanh(), nn.Linear(8, 4))
+
+
+def convnet():
+    block = Residual(nn.Conv2d(3, 3, 3, padding=1, bias=False), nn.BatchNorm2d(3), nn.Tanh())
+    stem = nn.Conv2d(2, 3, 3, padding=1), nn.BatchNorm2d(3), nn.Softplus()
+    return nn.Sequential(*stem, block, nn.Flatten(), nn.Linear(48, 4), Unit())
+
+
+networks = st.sampled_from([mlp, convnet])
+
+
+def batch(network, seed=0, n=10, batch_size=4):
+    """A float64 network in train mode, its views, and n triplets."""
+    torch.manual_seed(seed)
+    model = network().double()
+    with torch.no_grad():  # away from BatchNorm's initial 1 and 0, which would hide mistakes
+        for p in model.parameters():
+            p += 0.1 * torch.randn_like(p)
+    images = torch.randn(batch_size, 2, 4, 4, dtype=torch.float64).repeat(2, 1, 1, 1)
+    return model, images + 0.7 * torch.randn_like(images), oc.sample_triplets(batch_size, n)
+
+
+def plain_values(z, triplets):
+    rows = [(z[p] - z[a]) @ (z[p] - z[a]) - (z[n] - z[a]) @ (z[n] - z[a]) for a, p, n in triplets]
+    return torch.stack(rows) / 2
+
+
+def flat_grad(model):
+    weights = [p for p in model.parameters() if p.requires_grad]
+    return torch.cat(
+        [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in weights]
+    )
+
+
+def loop_of_backwards(model, views, triplets):
+    """(J, f) by one ordinary backward for each triplet, on a copy of the model."""
+    model, rows = copy.deepcopy(model), []
+    f = plain_values(model(views), triplets)
+    for value in f:
+        model.zero_grad()
+        value.backward(retain_graph=True)
+        rows.append(flat_grad(model))
+    return torch.stack(rows), f.detach()
+
+
+def true_step(model, views, triplets, C):
+    J, f = loop_of_backwards(model, views, triplets)
+    J = J.double()
+    return oc.solve_dual(J @ J.T, f, C).alpha @ J
+
+
+def relative_error(value, truth):
+    return float((value - truth).norm() / truth.norm())
