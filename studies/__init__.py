@@ -1,0 +1,1 @@
+"""Tables, figures, benchmarks and companion experiments. Run them through reproduce.sh."""
