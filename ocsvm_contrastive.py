@@ -212,7 +212,7 @@ class Config:
                 fits = isinstance(value, kind) and _within(float(value), valid)
                 _require(fits, f"{must} a {noun}number in {valid}")
             if f.type in (int, float, bool, str):  # plain values, so that checkpoints load safely
-                value = f.type(value)  # type: ignore[operator]
+                value = f.type(value)  # type: ignore[arg-type]
             setattr(self, f.name, os.fspath(value) if isinstance(value, os.PathLike) else value)
 
         if self.triplets != "all":
@@ -240,10 +240,14 @@ class Config:
         return {name: value for name, value in asdict(self).items() if name not in incidental}
 
     @property
+    def chosen(self) -> dict[str, Any]:
+        """The settings less those at a constant default, so that a new field renames no folder."""
+        return {k: v for k, v in self.settings.items() if v != getattr(Config, k)}
+
+    @property
     def folder(self) -> Path:
         """Where the run is kept: `out`, or a name that no run with other settings has."""
-        chosen = {k: v for k, v in self.settings.items() if v != getattr(Config, k)}
-        digest = _digest([chosen, self.data and os.path.abspath(self.data)])[:8]
+        digest = _digest([self.chosen, self.data and os.path.abspath(self.data)])[:8]
         name = f"{self.dataset}-{self.method}-{self.triplets}-seed{self.seed}-{digest}"
         return Path(self.out or Path("runs", name)).expanduser()
 
@@ -374,7 +378,7 @@ def load_images(path: PathLike, size: int = 32) -> Images:
     """
     path = _existing(path)
     _require(isinstance(size, int) and size > 0, f"size is {size!r}, not a number of pixels")
-    files = _walk(path) if path.is_dir() else {path: ()}
+    files: Tree = _walk(path) if path.is_dir() else {path: ()}
     stats = zip(map(str, files), map(os.stat, files), strict=True)
     stamp = _digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
     cached = _cache() / f"images-{_digest([str(path), size, __version__])[:16]}.pt"
@@ -502,7 +506,7 @@ def _split(tree: Tree) -> tuple[dict[Path, str], dict[Path, str], list[str]]:
     for file, name in train.items():
         members.setdefault(name, []).append(file)
     random, test = np.random.RandomState(0), {}
-    for name, group in members.items():
+    for group in members.values():
         for i in sorted(random.permutation(len(group))[: (len(group) + 3) // 5]):
             test[group[i]] = train.pop(group[i])
     return train, test, ["no labelled test/ or val/: a fixed 20% of each class is the test set"]
@@ -706,10 +710,10 @@ class Encoder(nn.Module):
         self.register_buffer("mean", mean.clone())
         self.register_buffer("std", std.clone())
         self.register_buffer("running_centre", torch.zeros(128))
-        # Channels-last is faster, but with it the CPU backward of a strided 1×1 convolution corrupts
-        # memory if there are fewer channels than a vector register holds (torch 2.11 and 2.14).
+        # Channels-last is faster, but in it the CPU backward of a strided 1×1 convolution corrupts
+        # memory when there are only a few channels (seen in torch 2.11 and 2.14).
         self.layout = torch.channels_last if config.width >= 16 else torch.contiguous_format
-        self.to(memory_format=self.layout)  # type: ignore[call-overload]
+        self.to(memory_format=self.layout)
 
     def features(self, images: Tensor) -> Tensor:
         """The backbone's output, [N, 8 × width], which the probe sees."""
@@ -1018,7 +1022,7 @@ class _Shortcuts(TorchFunctionMode):
         x_dot, w_dot, b_dot = map(_tangent, (x, w, b))
         if x_dot is None or w_dot is None or b_dot is None:
             return torch.native_batch_norm(x, w, b, None, None, True, 0, eps)[0]
-        x, w, b = (forward_ad.unpack_dual(t).primal for t in (x, w, b))  # type: ignore[arg-type]
+        x, w, b = (forward_ad.unpack_dual(t).primal for t in (x, w, b))
         y, mean, inverse_std = torch.native_batch_norm(x, w, b, None, None, True, 0, eps)
         y_dot, _, _ = torch.ops.aten.native_batch_norm_backward(
             x_dot, x, w, None, None, mean, inverse_std, True, eps, [True, False, False]
@@ -1210,7 +1214,7 @@ def _solution(
         rho=-(_pivot(r, C) + shift),  # Eq. 12 with its sign corrected: ρ = ∇f_j·Δ − f_j
         gap=_gap(alpha, r, C),
         solver=solver,
-        step_norm=math.sqrt(max(alpha @ K_alpha, 0)),
+        step_norm=math.sqrt(max(float(alpha @ K_alpha), 0)),
     )
 
 
@@ -1440,7 +1444,7 @@ def _train(
     add_negatives: AddNegatives | None,
     after_step: AfterStep | None,
 ) -> None:
-    """Continue the run in `state`, which is updated and saved as the checkpoint after each epoch."""
+    """Continue the run in `state`, which is updated and checkpointed after each epoch."""
     optimiser = torch.optim.SGD(
         encoder.parameters(), config.lr, config.momentum, weight_decay=config.weight_decay
     )
@@ -1524,7 +1528,7 @@ def _features(encoder: Encoder, images: Tensor) -> Tensor:
 def _linear_probe(
     batch: Callable[[Tensor], Tensor], labels: Tensor, test: Tensor, lr: float, config: Config
 ) -> Tensor:
-    """Fit a linear classifier to the features `batch(indices)`, and predict the classes of `test`."""
+    """Fit a linear classifier to the features `batch(indices)`, and classify `test`."""
     _seed(config.seed, 2)
     linear = nn.Linear(test.shape[1], int(labels.max()) + 1, device=test.device)
     optimiser = torch.optim.SGD(linear.parameters(), lr, momentum=0.9)

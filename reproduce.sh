@@ -10,12 +10,14 @@ usage: bash reproduce.sh COMMAND [flags]      (COMMAND --help lists its flags)
   cifar10, stl10   the paper's table and figures
   controls         is it the QP that helps? tuned baselines and controls
   bench            time, memory and error of the SVM step
+  agreement        accuracy after training with the fast step and the exact one
+  loading          time and memory of reading images
   overlap, biases, drift   the companion papers' experiments
 TEXT
 }
 
 case "${1:-}" in
-    quick | bench | overlap | biases | drift | controls) program=(-m "studies.$1") ;;
+    quick | bench | agreement | loading | overlap | biases | drift | controls) program=(-m "studies.$1") ;;
     cifar10 | stl10) program=(-m studies.paper --dataset "$1") ;;
     test) program=(-m pytest) ;;
     -h | --help) usage; exit ;;

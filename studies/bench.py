@@ -119,7 +119,7 @@ def compare(ways: list[str], config: oc.Config, problem: Path, seconds: float) -
         return torch.cat([g.flatten() for g in torch.load(problem.with_name(way), "cpu")]).double()
 
     context, rows = multiprocessing.get_context("forkserver"), {}
-    context.set_forkserver_preload(["ocsvm_contrastive"])
+    context.set_forkserver_preload(["ocsvm_contrastive", "studies.report"])
     for way in ways:
         try:
             with ProcessPoolExecutor(1, context) as pool:

@@ -1,16 +1,18 @@
 """A first comparison on generated shapes: the SVM the paper's way, DCL, and no training."""
 
 from pathlib import Path
+from typing import Any
 
 import ocsvm_contrastive as oc
 from studies import report
 
 
 def main(argv: list[str] | None = None) -> None:
-    given = {"quick": True} | vars(oc._Parser(__doc__).parse_args(argv))
+    given: dict[str, Any] = {"quick": True} | vars(oc._Parser(__doc__).parse_args(argv))
     out, rows = Path(given.pop("out", "runs")), []
     for method in ("none", "dcl", "svm"):
-        config = oc.Config(**given | {"method": method, "exact": method == "svm"})
+        given.update(method=method, exact=method == "svm")
+        config = oc.Config(**given)
         config.out = str(out / config.folder.name)
         result = oc.run(config)
         oc._require(result["classes"], "the comparison needs labels; give class folders to --data")

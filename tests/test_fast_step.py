@@ -34,7 +34,7 @@ def test_the_fast_step_is_within_tol_and_reports_its_true_gap(network, seed, n, 
     assert solution.solver == "matrix-free" and torch.allclose(solution.f, f)
     assert alpha.min() >= 0 and alpha.max() <= C and alpha.sum() == pytest.approx(1, abs=1e-12)
     assert relative_error(delta, alpha @ J) < 1e-10
-    assert solution.step_norm == pytest.approx(delta.norm())
+    assert solution.step_norm == pytest.approx(float(delta.norm()))
     assert solution.gap == pytest.approx(lp_gap(K.numpy(), f.numpy(), C, alpha.numpy()), abs=1e-8)
     error = (delta - oc.solve_dual(K, f, C).alpha @ J).square().sum()
     assert error - 1e-12 <= solution.gap <= (tol * solution.step_norm) ** 2

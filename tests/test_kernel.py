@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 from hypothesis import given, settings
-from toys import batch, convnet, loop_of_backwards, networks, plain_values, relative_error, seeds
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from toys import batch, convnet, loop_of_backwards, networks, plain_values, relative_error, seeds
 
 import ocsvm_contrastive as oc
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from toys import batch, flat_grad, loop_of_backwards, networks, plain_values, seeds
 from torch import exp, log, sigmoid
+from toys import batch, flat_grad, loop_of_backwards, networks, plain_values, seeds
 
 import ocsvm_contrastive as oc
 

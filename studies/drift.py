@@ -1,0 +1,171 @@
+"""NTK drift and PCA (Anil, Esser and Ghoshdastidar, 2024), and the drift of our triplet kernel."""
+
+import argparse
+import math
+import tempfile
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector
+
+import ocsvm_contrastive as oc
+from studies import companion, report
+
+OUTPUT, RATE = 8, 1.0
+
+
+def h(x: Tensor, V: Tensor, W: Tensor) -> Tensor:
+    return (x @ V.T).relu() @ W / math.sqrt(len(V))
+
+
+def loss(z: Tensor) -> Tensor:
+    """The mean of s(x, x⁻) − s(x, x⁺). Row i + N is row i's positive and row i − 1's negative."""
+    anchor, positive = z.chunk(2)
+    return (anchor * (positive.roll(-1, 0) - positive)).sum(1).mean()
+
+
+def ntk(x: Tensor, V: Tensor, W: Tensor) -> Tensor:
+    """The NTK of h's first output."""
+    u = (x @ V.T).relu()
+    gates = (u > 0) * W[:, 0]
+    return (u @ u.T + (x @ x.T) * (gates @ gates.T)) / len(V)
+
+
+def contrast(x: Tensor, V: Tensor) -> Tensor:
+    """C, the symmetric part of the mean of u(u⁺ − u⁻)ᵀ / M, for which the loss is −tr(WᵀCW)."""
+    anchor, positive = (x @ V.T).relu().chunk(2)
+    C = anchor.T @ (positive - positive.roll(-1, 0)) / (len(anchor) * len(V))
+    return (C + C.T) / 2
+
+
+def orthonormal(W: Tensor) -> Tensor:
+    """The nearest matrix with orthonormal columns."""
+    U, _, Vh = torch.linalg.svd(W, full_matrices=False)
+    return U @ Vh
+
+
+def pca_ratio(x: Tensor, V: Tensor, steps: int) -> float:
+    """The loss that descent on an orthonormal W reaches, over that of C's top eigenvectors."""
+    values = torch.linalg.eigvalsh(contrast(x, V))
+    W = orthonormal(torch.randn(len(V), OUTPUT).to(V))
+    for _ in range(steps):
+        W = orthonormal(
+            W - 0.4 / values.abs().max() * torch.func.grad(lambda W: loss(h(x, V, W)))(W)
+        )
+    return float(loss(h(x, V, W)) / -values[-OUTPUT:].sum())
+
+
+def drift(x: Tensor, kind: str, M: int, steps: list[int]) -> list[float]:
+    """At each of `steps`: the NTK's relative drift, or for an orthonormal W, ‖C(t) − C(0)‖."""
+
+    def constrain(W: Tensor) -> Tensor:  # scaled, so that its entries stay of order 1
+        return math.sqrt(M) * orthonormal(W) if kind == "orthonormal" else W
+
+    def watched() -> Tensor:
+        return contrast(x, V) if kind == "orthonormal" else ntk(x[:100], V, W)
+
+    def objective(V: Tensor, W: Tensor) -> Tensor:
+        return loss(h(x, V, W) if kind == "dot" else F.normalize(h(x, V, W)))
+
+    V, W = torch.randn(M, x.shape[1]), constrain(torch.randn(M, OUTPUT))
+    start, found = watched(), []
+    unit = 1 if kind == "orthonormal" else start.norm()
+    for t in range(1, steps[-1] + 1):
+        dV, dW = torch.func.grad(objective, (0, 1))(V, W)
+        V, W = V - RATE * dV, constrain(W - RATE * dW)
+        if t in steps:
+            found.append(float((watched() - start).double().norm() / unit))
+    return found
+
+
+def resnet(args: argparse.Namespace, seed: int) -> dict[int, dict[str, float]]:
+    """Follow the kernel of 20 fixed triplets of test images through an SVM run on shapes."""
+    config = companion.small(args, False, seed=seed)
+    encoder, B = companion.untrained(config), config.batch_size
+    views = oc._augment(oc._dataset(config).test[:B].repeat(2, 1, 1, 1), config.size)
+    triplets, origin = (
+        oc.sample_triplets(B, 20),
+        parameters_to_vector(encoder.parameters()).detach(),
+    )
+
+    def linearise(encoder: oc.Encoder) -> tuple[Tensor, Tensor, Tensor]:
+        at = oc._Linearisation(encoder, views, triplets, advance=False)
+        J = at.gradients()
+        return J, oc._gram(J), at.f.detach()
+
+    (J0, K0, f0), found = linearise(encoder), {}
+
+    def watch(step: oc.Step) -> None:
+        if step.number in (1, 4, 16, 64, 256):
+            _, K, f = linearise(step.encoder)
+            moved = parameters_to_vector(step.encoder.parameters()).detach() - origin
+            true, stale = (oc.solve_dual(k, f, config.C) for k in (K, K0 * K.norm() / K0.norm()))
+            error = stale.alpha - true.alpha
+            found[step.number] = {
+                "‖K − K₀‖ / ‖K₀‖": float((K - K0).norm() / K0.norm()),
+                "cos(K, K₀)": float((K * K0).sum() / (K.norm() * K0.norm())),
+                "Step error with α from K₀": float((error @ K @ error).sqrt()) / true.step_norm,
+                "Error in f − f₀ with ∇f frozen": float(
+                    (f - f0 - J0 @ moved).norm() / (f - f0).norm()
+                ),
+            }
+
+    with tempfile.TemporaryDirectory() as config.out:  # a finished run would not be watched
+        oc.run(config, after_step=watch)
+    return found
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = companion.options(__doc__, argv)
+    widths, steps = ([16, 32], [1, 2]) if args.tiny else ([32, 128, 512, 2048], [1, 4, 16, 64, 256])
+    images = oc._dataset(companion.small(args, True)).train
+    curves: dict[str, Any] = {"dot": [], "cosine": [], "orthonormal": []}
+    ratios = []
+    for seed in args.seeds:
+        torch.manual_seed(seed)
+        views = oc._augment(images[torch.randperm(len(images))[:1000].repeat(2)], 8).flatten(1)
+        x = F.normalize(views - views.mean(0))
+        ratios.append(pca_ratio(x, torch.randn(64, x.shape[1]), 10 if args.tiny else 1000))
+        for kind, seeds in curves.items():
+            oc._say(f"seed {seed}, {kind}")
+            seeds.append([drift(x, kind, M, steps) for M in widths])
+    ours = [resnet(args, seed) for seed in args.seeds]
+
+    figure, panels = report.panels(3)
+    claims = {
+        "dot": ("NTK, dot product", "large within O(log M) steps"),
+        "cosine": ("NTK, cosine", "small for O(M^1/6) steps"),
+        "orthonormal": ("C(t), cosine", "O(t M^-0.5)"),
+    }
+    rows = []
+    for axes, (kind, (name, claim)) in zip(panels, claims.items(), strict=True):
+        y = np.array(curves[kind])  # [seed, width, step]
+        in_width = report.spread((report.exponent(widths, seed[:, -1]) for seed in y), 2)
+        in_steps = report.spread((report.exponent(steps, seed[-1]) for seed in y), 2)
+        rows.append(
+            [name, claim, *(report.spread(w, 3) for w in y[:, :, -1].T), in_width, in_steps]
+        )
+        for M, seeds in zip(widths, y.transpose(1, 0, 2), strict=True):
+            axes.errorbar(steps, seeds.mean(0), seeds.std(0), fmt="o-", label=f"M = {M}")
+        axes.set(xscale="log", yscale="log", xlabel="steps", ylabel="drift", title=name)
+    panels[0].legend()
+    header = [f"Drift after {steps[-1]} steps", "Paper", *(f"M = {M}" for M in widths)]
+    kernel = [
+        [t, *(report.spread((s[t][k] for s in ours), 2) for k in row)] for t, row in ours[0].items()
+    ]
+    parts = [
+        "# Kernel drift",
+        report.table([*header, "Exponent of M", "Exponent of t, widest"], rows),
+        f"Descent on an orthonormal W reaches {report.spread(ratios, 4)} of PCA's optimum.",
+        report.table(["SVM steps on the ResNet", *ours[0][1]], kernel),
+    ]
+    data = {"widths": widths, "steps": steps, "drift": curves, "pca": ratios, "resnet": ours}
+    report.publish(args.out / "drift", parts, data, "cpu", figure)
+
+
+if __name__ == "__main__":
+    with oc._plain_errors():
+        main()
