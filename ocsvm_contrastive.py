@@ -379,7 +379,7 @@ def load_images(path: PathLike, size: int = 32) -> Images:
     path = _existing(path)
     _require(isinstance(size, int) and size > 0, f"size is {size!r}, not a number of pixels")
     files: Tree = _walk(path) if path.is_dir() else {path: ()}
-    stats = zip(map(str, files), map(os.stat, files), strict=True)
+    stats = ((str(file), file.stat() if file.exists() else file.lstat()) for file in files)
     stamp = _digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
     cached = _cache() / f"images-{_digest([str(path), size, __version__])[:16]}.pt"
     try:
@@ -405,8 +405,8 @@ def _walk(folder: Path, above: tuple[str, ...] = (), seen: tuple[Path, ...] = ()
     """Every file under `folder` but system litter, in the same order on any file system."""
     tree: Tree = {}
     if (real := folder.resolve()) not in seen:  # links are followed, but not round a loop
-        entries = {unicodedata.normalize("NFC", entry.name): entry for entry in folder.iterdir()}
-        for name, entry in sorted(entries.items()):
+        entries = [(unicodedata.normalize("NFC", entry.name), entry) for entry in folder.iterdir()]
+        for name, entry in sorted(entries):
             if name.startswith(LITTER):
                 continue
             if entry.is_dir():
@@ -422,18 +422,19 @@ def _read_archive(path: Path, size: int) -> Images:
         room = shutil.disk_usage(scratch).free
         too_large = f"it would fill the disk of {str(_cache())!r}"
         try:
-            if path.suffix.lower() == ".zip":
+            if tarfile.is_tarfile(path):
+                with tarfile.open(path) as tar:
+                    _require(sum(m.size for m in tar) < room, too_large)
+                    tar.extractall(scratch, filter="data")
+                    tar.fileobj.seek(tar.offset)  # tarfile takes a cut between files for the end
+                    _require(tar.fileobj.read(2**20).startswith(bytes(512)), "it is cut short")
+            else:
                 with zipfile.ZipFile(path) as zipped:
                     _require(sum(m.file_size for m in zipped.infolist()) < room, too_large)
                     zipped.extractall(scratch)
-            else:
-                with tarfile.open(path) as tarred:
-                    _require(sum(m.size for m in tarred) < room, too_large)
-                    tarred.extractall(scratch, filter="data")
         except Exception as error:  # each compression library has errors of its own
             raise ValueError(
-                f"cannot unpack {str(path)!r} ({str(error).splitlines()[0].rstrip(':')}); give a "
-                "whole zip or tar archive, or a folder"
+                f"cannot unpack {str(path)!r} ({error}); give a whole zip or tar, or a folder"
             ) from error
         return _read_tree(_walk(Path(scratch)), Path(scratch), size)
 
@@ -483,17 +484,17 @@ def _split(tree: Tree) -> tuple[dict[Path, str], dict[Path, str], list[str]]:
     def wrappers(part: Tree) -> int:
         """How many folders wrap the images, leaving aside stray ones such as a preview."""
         level = 0
-        while len(set((found := classes(part, level)).values())) == 1 and 2 * len(found) > len(
-            part
-        ):
+        while len(set(classes(part, level).values())) == 1:
+            if 2 * len(classes(part, level)) <= len(part):
+                break
             level += 1
         return level
 
     depth = wrappers(tree)
     top = dict.fromkeys(tree, "") | classes(tree, depth)
-    training = under(TRAIN_NAMES)
-    tests = [under([name]) for name in TEST_NAMES] if training else []
-    training = training or tree
+    training, tests = under(TRAIN_NAMES), [under([name]) for name in TEST_NAMES]
+    if not (training and (any(tests) or classes(training, 0))):  # "train" can be a class, too
+        training, tests = tree, []
     level = wrappers(training)
     train = classes(training, level)
     if 2 * len(train) <= len(training):
@@ -1307,7 +1308,8 @@ def _output_kernel(z: Array, triplets: NDArray[np.int64]) -> Operator:
     def M(v: Array) -> Array:
         W = (np.bincount(ap, v, m * m) - np.bincount(an, v, m * m)).reshape(m, m)
         W = W + W.T  # v·f = ¼ Σ W_ij ‖z_i − z_j‖², whose gradient is ż = (diag(W1) − W) z
-        E = W.sum(1)[:, None] * gram - W @ gram  # ż_i · z_j
+        W_gram = W @ gram if m <= 2 * z.shape[1] else W @ z @ z.T
+        E = W.sum(1)[:, None] * gram - W_gram  # ż_i · z_j
         if on_sphere:  # unit vectors move only along the sphere
             E -= E.diagonal()[:, None] * gram
         half = (E.diagonal() - E - E.T).ravel()  # the rate of ½‖z_i − z_j‖² − ½‖z_i‖²
@@ -1601,6 +1603,7 @@ def run(
     `add_negatives(encoder, views)` returns k more negatives for each view, as embeddings
     [2B, k, d]. `after_step(step)` is given a Step, and may return True to end the pretraining.
     """
+    config = replace(config)  # checks any field that was set after construction
     device, folder = _device(config.device), config.folder
     _require(not add_negatives or config.method != "svm", "add_negatives needs a loss or a control")
     saved = _saved_files(config)
@@ -1633,7 +1636,7 @@ def run(
             _train(encoder, data.train[pretrain], config, state, add_negatives, after_step)
         _save(folder / "encoder.pt", identity | {"encoder": encoder.state_dict()})
         start = time.monotonic()
-        scores = _evaluate(encoder, data, held_out, config) if data.classes else {}
+        scores = _evaluate(encoder, data, held_out, config) if len(data.test) else {}
 
     train_seconds = sum(entry["seconds"] for entry in state["history"])
     result = {

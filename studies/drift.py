@@ -83,7 +83,7 @@ def drift(x: Tensor, kind: str, M: int, steps: list[int]) -> list[float]:
 
 def resnet(args: argparse.Namespace, seed: int) -> dict[int, dict[str, float]]:
     """Follow the kernel of 20 fixed triplets of test images through an SVM run on shapes."""
-    config = companion.small(args, False, seed=seed)
+    config = companion.small(args, False, seed=seed, exact=True, epochs=1)
     encoder, B = companion.untrained(config), config.batch_size
     views = oc._augment(oc._dataset(config).test[:B].repeat(2, 1, 1, 1), config.size)
     triplets, origin = (
@@ -99,7 +99,7 @@ def resnet(args: argparse.Namespace, seed: int) -> dict[int, dict[str, float]]:
     (J0, K0, f0), found = linearise(encoder), {}
 
     def watch(step: oc.Step) -> None:
-        if step.number in (1, 4, 16, 64, 256):
+        if step.number in (1, 4, 16, 128):
             _, K, f = linearise(step.encoder)
             moved = parameters_to_vector(step.encoder.parameters()).detach() - origin
             true, stale = (oc.solve_dual(k, f, config.C) for k in (K, K0 * K.norm() / K0.norm()))
@@ -120,7 +120,7 @@ def resnet(args: argparse.Namespace, seed: int) -> dict[int, dict[str, float]]:
 
 def main(argv: list[str] | None = None) -> None:
     args = companion.options(__doc__, argv)
-    widths, steps = ([16, 32], [1, 2]) if args.tiny else ([32, 128, 512, 2048], [1, 4, 16, 64, 256])
+    widths, steps = ([16, 32], [1, 2]) if args.tiny else ([16, 64, 256, 1024], [1, 4, 16, 64, 256])
     images = oc._dataset(companion.small(args, True)).train
     curves: dict[str, Any] = {"dot": [], "cosine": [], "orthonormal": []}
     ratios = []

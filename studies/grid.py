@@ -79,7 +79,7 @@ class Grid:
     def data(self) -> oc.Images:
         with self.first_rank_first():  # so that one rank downloads and decodes
             data = oc._dataset(self.config)
-        oc._require(data.classes, "the grid needs labels; give class folders to --data")
+        oc._require(len(data.test), "the grid needs labels; give class folders to --data")
         return data
 
     @cached_property

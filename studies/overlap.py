@@ -144,7 +144,7 @@ def main(argv: list[str] | None = None) -> None:
         ]
 
     strengths = {s: seeds(True, method="infonce", strength=s) for s in STRENGTHS}
-    methods = {method: seeds(False, method=method, triplets=20) for method in METHODS}
+    methods = {m: seeds(False, method=m, triplets=20, exact=m == "svm") for m in METHODS}
     found, negatives = toys(args), [4, 16, 64, 256] if args.tiny else [16, 64, 256, 1024]
     mean_gap, anchor_gap = zip(*map(gaps, negatives), strict=True)
 

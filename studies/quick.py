@@ -15,7 +15,9 @@ def main(argv: list[str] | None = None) -> None:
         config = oc.Config(**given)
         config.out = str(out / config.folder.name)
         result = oc.run(config)
-        oc._require(result["classes"], "the comparison needs labels; give class folders to --data")
+        oc._require(
+            result["images"]["test"], "the comparison needs labels; give class folders to --data"
+        )
         scores = (f"{result[key]:.1f}" for key in ("accuracy", "knn_accuracy", "seconds"))
         rows.append([method, "" if method == "none" else config.triplets, *scores])
     print(report.table(["Method", "Triplets", "Probe, %", "kNN, %", "Seconds"], rows))

@@ -65,6 +65,26 @@ def test_class_folders_alone_are_split_the_same_way_and_say_so_each_time(capsys)
     assert capsys.readouterr().err.count("a fixed 20% of each class") == 3
 
 
+def test_a_class_called_train_is_not_taken_for_a_split():
+    for name in ("bus", "car", "train"):
+        put(f"d/{name}/1.png")
+    assert oc.load_images("d").classes == ["bus", "car", "train"]
+
+
+def test_classes_too_small_to_test_are_still_pretrained_on():
+    classes("d", 2)
+    settings = TINY | {"data": "d", "fraction": 1, "batch_size": 4, "method": "dcl"}
+    assert oc.run(oc.Config(**settings))["accuracy"] is None
+
+
+def test_a_tar_cut_between_two_files_is_refused():
+    classes("d", 3)
+    with tarfile.open(shutil.make_archive("x", "tar", "d")) as tar:
+        os.truncate("x.tar", tar.getmembers()[-1].offset)
+    with pytest.raises(ValueError, match="cut short"):
+        oc.load_images("x.tar")
+
+
 def test_litter_nesting_links_and_odd_names():
     name = "crème brûlée; $(x) {y}"
     for split, form in (("train", "NFC"), ("test", "NFD")):
@@ -159,7 +179,10 @@ def test_unreadable_images_are_all_named():
     put("d/a/cut.jpg", Image.effect_noise((64, 64), 50))
     os.truncate("d/a/cut.jpg", 900)
     Path("d/b/empty.png").touch(), Path("d/c/phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
-    with pytest.raises(ValueError, match=r"a/cut.jpg.*b/empty.png.*c/phone.HEIC.*remove"):
+    Path("d/c/link.png").symlink_to("gone.png")
+    with pytest.raises(
+        ValueError, match=r"a/cut.jpg.*b/empty.png.*c/link.png.*c/phone.HEIC.*remove"
+    ):
         oc.load_images("d")
 
 
