@@ -63,7 +63,7 @@ def minimisers(seed: int, tiny: bool) -> dict[str, tuple[float, float]]:
     """The paper's four rows, then the SVM step and InfoNCE on 100 triplets at batch 64."""
     torch.manual_seed(seed)
     x, labels = hypercube(1024 if tiny else 50000)
-    found, steps = {}, 4 if tiny else 3000
+    found, steps = {}, 4 if tiny else 1500
 
     def train(hidden: bool, B: int, backward: Any, steps: int, decay: float) -> tuple[float, float]:
         torch.manual_seed(seed)
@@ -73,7 +73,7 @@ def minimisers(seed: int, tiny: bool) -> dict[str, tuple[float, float]]:
     def svm(model: nn.Module, views: Tensor) -> None:
         oc.svm_backward(model, views, oc.sample_triplets(64, 100), 0.15)
 
-    simclr = companion.infonce(512, 16384, TAU)
+    simclr = companion.infonce(512, 8192, TAU)
     for name, hidden, decay in (
         ("linear", False, 0),
         ("MLP", True, 0),

@@ -46,7 +46,7 @@ def sphere_accuracy(x: Tensor, labels: Tensor, r: float, steps: int) -> float:
     def views() -> Tensor:
         return x[torch.randperm(len(x))[:256].repeat(2)] + r * (2 * torch.rand(512, 3) - 1)
 
-    model = nn.Sequential(nn.Linear(3, 1000), nn.ReLU(), nn.Linear(1000, 16), companion.Normalise())
+    model = nn.Sequential(nn.Linear(3, 1000), nn.ReLU(), nn.Linear(1000, 128), companion.Normalise())
     companion.fit(model, views, companion.infonce(256, 8192, 0.1), steps)
     return companion.probe(model(x), labels)
 
@@ -121,7 +121,7 @@ def ranking(name: str, runs: dict[Any, list[dict[str, float]]]) -> list[str]:
 
 
 def toys(args: argparse.Namespace) -> dict[str, Any]:
-    count, steps = (300, 2) if args.tiny else (5000, 400)
+    count, steps = (300, 2) if args.tiny else (5000, 200)
     found: dict[str, Any] = {"sphere": [], "graph": [], "scattered": []}
     for seed in args.seeds:
         torch.manual_seed(seed)
