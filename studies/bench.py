@@ -71,6 +71,7 @@ WAYS = {
     "batched": batched,
     "torchjd": torchjd,
     "fast": svm(),
+    "loose": svm(tol=0.2),
     "bfloat16": svm(bfloat16=True),
 }
 
@@ -166,9 +167,10 @@ def main(argv: list[str] | None = None) -> None:
     add("--stem-stride", type=int, default=1, help="of the ResNet")
     add("--batch-size", type=int, default=64, help="images in the batch")
     add("--triplets", nargs="+", default=["20", "100", "1000", "all"], help="the values of n")
-    add("--rivals", nargs="*", default=rivals, choices=[*rivals, "bfloat16"], help="ways to time")
+    add("--rivals", nargs="*", default=rivals, choices=[*rivals, "loose", "bfloat16"], help="ways")
     add("--rivals-up-to", type=int, default=100, help="the largest n at which rivals are run")
     add("--train-steps", type=int, default=780, help="DCL steps behind the trained encoder")
+    add("--encoder", help="a run's folder, of the same width: time its encoder and no other")
     add("--seconds", type=float, default=10, help="repeat a step for this long; take the median")
     add("--device", default="auto", help="cpu or cuda")
     add("--out", type=Path, default=Path("runs/bench"), help="the report, without its suffix")
@@ -184,6 +186,10 @@ def main(argv: list[str] | None = None) -> None:
     images, B = oc._dataset(config).train.to(device), config.batch_size
     torch.manual_seed(0)
     model = oc.Encoder(config).to(device)
+    stages = {"fresh": 0, "trained": args.train_steps}
+    if args.encoder:
+        model.load_state_dict(oc.load_encoder(args.encoder).state_dict())
+        stages = {"given": 0}
     optimiser = torch.optim.SGD(model.parameters(), config.lr, config.momentum)
 
     def draw() -> Tensor:
@@ -195,7 +201,7 @@ def main(argv: list[str] | None = None) -> None:
         k: oc.sample_triplets(B, n) for k, n in sizes.items()
     }
     with tempfile.TemporaryDirectory() as scratch:
-        for encoder, steps in (("fresh", 0), ("trained", args.train_steps)):
+        for encoder, steps in stages.items():
             for _ in oc._progress(range(steps), "training"):
                 optimiser.zero_grad()
                 oc._backward(model, draw(), problems["dcl"].to(device), config)

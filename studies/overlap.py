@@ -46,7 +46,9 @@ def sphere_accuracy(x: Tensor, labels: Tensor, r: float, steps: int) -> float:
     def views() -> Tensor:
         return x[torch.randperm(len(x))[:256].repeat(2)] + r * (2 * torch.rand(512, 3) - 1)
 
-    model = nn.Sequential(nn.Linear(3, 1000), nn.ReLU(), nn.Linear(1000, 128), companion.Normalise())
+    model = nn.Sequential(
+        nn.Linear(3, 1000), nn.ReLU(), nn.Linear(1000, 128), companion.Normalise()
+    )
     companion.fit(model, views, companion.infonce(256, 8192, 0.1), steps)
     return companion.probe(model(x), labels)
 
