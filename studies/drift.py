@@ -58,8 +58,11 @@ def pca_ratio(x: Tensor, V: Tensor, steps: int) -> float:
     return float(loss(h(x, V, W)) / -values[-OUTPUT:].sum())
 
 
-def drift(x: Tensor, kind: str, M: int, steps: list[int]) -> list[float]:
-    """At each of `steps`: the NTK's relative drift, or for an orthonormal W, ‖C(t) − C(0)‖."""
+def drift(x: Tensor, kind: str, M: int, steps: int) -> list[tuple[int, float]]:
+    """(t, the NTK's relative drift), or for an orthonormal W, (t, ‖C(t) − C(0)‖).
+
+    It ends once the drift passes 1, since the dot-product loss is unbounded and soon overflows.
+    """
 
     def constrain(W: Tensor) -> Tensor:  # scaled, so that its entries stay of order 1
         return math.sqrt(M) * orthonormal(W) if kind == "orthonormal" else W
@@ -73,12 +76,27 @@ def drift(x: Tensor, kind: str, M: int, steps: list[int]) -> list[float]:
     V, W = torch.randn(M, x.shape[1]), constrain(torch.randn(M, OUTPUT))
     start, found = watched(), []
     unit = 1 if kind == "orthonormal" else start.norm()
-    for t in range(1, steps[-1] + 1):
+    for t in range(1, steps + 1):
         dV, dW = torch.func.grad(objective, (0, 1))(V, W)
         V, W = V - RATE * dV, constrain(W - RATE * dW)
-        if t in steps:
-            found.append(float((watched() - start).double().norm() / unit))
+        if t <= 32 or t % 16 == 0:
+            found.append((t, float((watched() - start).norm() / unit)))
+            if found[-1][1] > 1:
+                break
     return found
+
+
+def summary(kind: str, seeds: list[list[list[tuple[int, float]]]], widths: list[int]) -> list[str]:
+    """For each width, the steps to a drift of 1 (dot) or the final drift; then fitted exponents."""
+    by_width = [[curve[-1] for curve in curves] for curves in zip(*seeds, strict=True)]
+    if kind == "dot":
+        cells = [report.spread((t for t, _ in ends), 0) + " steps" for ends in by_width]
+    else:
+        cells = [report.spread((value for _, value in ends), 3) for ends in by_width]
+    common = min(len(curve) for curves in seeds for curve in curves) - 1
+    in_width = (report.exponent(widths, [c[common][1] for c in curves]) for curves in seeds)
+    in_steps = (report.exponent(*zip(*curves[-1], strict=True)) for curves in seeds)
+    return [*cells, report.spread(in_width, 2), report.spread(in_steps, 2)]
 
 
 def resnet(args: argparse.Namespace, seed: int) -> dict[int, dict[str, float]]:
@@ -120,7 +138,7 @@ def resnet(args: argparse.Namespace, seed: int) -> dict[int, dict[str, float]]:
 
 def main(argv: list[str] | None = None) -> None:
     args = companion.options(__doc__, argv)
-    widths, steps = ([16, 32], [1, 2]) if args.tiny else ([16, 64, 256, 1024], [1, 4, 16, 64, 256])
+    widths, steps = ([16, 32], 2) if args.tiny else ([16, 64, 256, 1024], 256)
     images = oc._dataset(companion.small(args, True)).train
     curves: dict[str, Any] = {"dot": [], "cosine": [], "orthonormal": []}
     ratios = []
@@ -136,23 +154,19 @@ def main(argv: list[str] | None = None) -> None:
 
     figure, panels = report.panels(3)
     claims = {
-        "dot": ("NTK, dot product", "large within O(log M) steps"),
+        "dot": ("NTK, dot product (steps to pass 1)", "large within O(log M) steps"),
         "cosine": ("NTK, cosine", "small for O(M^1/6) steps"),
         "orthonormal": ("C(t), cosine", "O(t M^-0.5)"),
     }
     rows = []
     for axes, (kind, (name, claim)) in zip(panels, claims.items(), strict=True):
-        y = np.array(curves[kind])  # [seed, width, step]
-        in_width = report.spread((report.exponent(widths, seed[:, -1]) for seed in y), 2)
-        in_steps = report.spread((report.exponent(steps, seed[-1]) for seed in y), 2)
-        rows.append(
-            [name, claim, *(report.spread(w, 3) for w in y[:, :, -1].T), in_width, in_steps]
-        )
-        for M, seeds in zip(widths, y.transpose(1, 0, 2), strict=True):
-            axes.errorbar(steps, seeds.mean(0), seeds.std(0), fmt="o-", label=f"M = {M}")
+        rows.append([name, claim, *summary(kind, curves[kind], widths)])
+        for seed, by_width in enumerate(curves[kind]):
+            for i, (M, curve) in enumerate(zip(widths, by_width, strict=True)):
+                axes.plot(*np.transpose(curve), f"C{i}", label=None if seed else f"M = {M}")
         axes.set(xscale="log", yscale="log", xlabel="steps", ylabel="drift", title=name)
     panels[0].legend()
-    header = [f"Drift after {steps[-1]} steps", "Paper", *(f"M = {M}" for M in widths)]
+    header = [f"Drift after {steps} steps", "Paper", *(f"M = {M}" for M in widths)]
     kernel = [
         [t, *(report.spread((s[t][k] for s in ours), 2) for k in row)] for t, row in ours[0].items()
     ]
