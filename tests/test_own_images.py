@@ -72,8 +72,8 @@ def test_a_class_called_train_is_not_taken_for_a_split():
 
 
 def test_classes_too_small_to_test_are_still_pretrained_on():
-    classes("d", 2)
-    settings = TINY | {"data": "d", "fraction": 1, "batch_size": 4, "method": "dcl"}
+    classes("d", 1)
+    settings = TINY | {"data": "d", "fraction": 1, "batch_size": 3, "method": "dcl"}
     assert oc.run(oc.Config(**settings))["accuracy"] is None
 
 
