@@ -8,7 +8,7 @@ usage: bash reproduce.sh COMMAND [flags]      (COMMAND --help lists its flags)
   quick            the SVM, DCL and an untrained encoder on generated shapes
   test             the proofs and all other tests
   cifar10, stl10   the paper's table and figures
-  controls         is it the QP that helps? tuned baselines and controls
+  controls         is it the QP that helps? tuned baselines and controls, on CIFAR-10
   bench            time, memory and error of the SVM step
   agreement        accuracy after training with the fast step and the exact one
   loading          time and memory of reading images
@@ -17,7 +17,8 @@ TEXT
 }
 
 case "${1:-}" in
-    quick | bench | agreement | loading | overlap | biases | drift | controls) program=(-m "studies.$1") ;;
+    quick | bench | agreement | loading | overlap | biases | drift) program=(-m "studies.$1") ;;
+    controls) program=(-m studies.controls --dataset cifar10) ;;
     cifar10 | stl10) program=(-m studies.paper --dataset "$1") ;;
     test) program=(-m pytest) ;;
     -h | --help) usage; exit ;;
