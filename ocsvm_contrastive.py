@@ -431,7 +431,10 @@ def _read_archive(path: Path, size: int) -> Images:
             else:
                 with zipfile.ZipFile(path) as zipped:
                     _require(sum(m.file_size for m in zipped.infolist()) < room, too_large)
-                    zipped.extractall(scratch)
+                    for member in zipped.infolist():  # macOS writes UTF-8 without declaring it
+                        with contextlib.suppress(UnicodeError):
+                            member.filename = member.filename.encode("cp437").decode()
+                        zipped.extract(member, scratch)
         except Exception as error:  # each compression library has errors of its own
             raise ValueError(
                 f"cannot unpack {str(path)!r} ({error}); give a whole zip or tar, or a folder"
@@ -722,9 +725,7 @@ class Encoder(nn.Module):
         return self.backbone(x.contiguous(memory_format=self.layout))
 
     def forward(self, images: Tensor) -> Tensor:
-        z = self.head(self.features(images)).to(
-            self.mean.dtype
-        )  # never normalise in half precision
+        z = self.head(self.features(images)).to(self.mean.dtype)  # out of any half precision
         if self.centre and self.training:
             self.running_centre.lerp_(z.detach().mean(0), 0.1)
             z = z - z.mean(0)
@@ -910,7 +911,9 @@ class _Linearisation:
     """
 
     def __init__(self, model: nn.Module, views: Any, triplets: Tensor, advance: bool) -> None:
-        self.model, self.views = model, views
+        parallel = isinstance(model, nn.parallel.DistributedDataParallel)
+        self.model: Any = model.module if parallel else model  # a replay must not wait for ranks
+        self.views = views
         self.weights = [p for p in model.parameters() if p.requires_grad]
         _require(self.weights, "the model has no trainable parameters; unfreeze some")
         self.buffers = {buffer: buffer.clone() for buffer in model.buffers()}
@@ -919,15 +922,16 @@ class _Linearisation:
         self.gpus = list({p.device for p in self.weights if p.is_cuda})
         self.random = torch.get_rng_state(), [torch.cuda.get_rng_state(g) for g in self.gpus]
         self.first = _Shortcuts()
-        with torch.enable_grad():
+        with torch.enable_grad(), contextlib.nullcontext() if advance else self._stand_ins({}):
             with self.first, sdpa_kernel(SDPBackend.MATH):  # fused attention has no forward mode
-                self.z = model(views) if advance else self._call({})
+                self.z = (model if advance else self.model)(views)
             self.f = triplet_values(self.z, triplets)
         _require(self.f.requires_grad, "the model's output does not depend on its parameters")
         self.triplets = torch.as_tensor(triplets).long()
 
-    def _call(self, weights: dict[Tensor, Tensor]) -> Tensor:
-        """The model with stand-ins for `weights`, and copies of the buffers that it first had.
+    @contextlib.contextmanager
+    def _stand_ins(self, weights: dict[Tensor, Tensor]) -> Iterator[None]:
+        """Lend the model stand-ins for `weights`, and copies of the buffers that it first had.
 
         torch.func.functional_call would leave its stand-ins in a layer that is registered twice.
         """
@@ -936,14 +940,15 @@ class _Linearisation:
         try:
             for store, name, tensor in self.slots:
                 store[name] = stand_ins.get(tensor, tensor)
-            return self.model(self.views)
+            yield
         finally:
             for (store, name, _), tensor in zip(self.slots, own, strict=True):
                 store[name] = tensor
 
     def pull(self, v: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The gradient of v·f with respect to `inputs`: one backward pass."""
-        with torch.autocast(self.f.device.type, enabled=False):
+        # Stand-ins, because gradient checkpointing runs layers again during a backward pass.
+        with torch.autocast(self.f.device.type, enabled=False), self._stand_ins({}):
             return torch.autograd.grad(self.f, inputs, v, retain_graph=True, materialize_grads=True)
 
     def gradients(self) -> Tensor:
@@ -964,10 +969,11 @@ class _Linearisation:
             for gpu, state in zip(self.gpus, self.random[1], strict=True):
                 torch.cuda.set_rng_state(state, gpu)
             with warnings.catch_warnings(action="ignore"):  # torch's set-up warns of its own JIT
-                duals = list(map(forward_ad.make_dual, self.weights, step))
+                duals = map(forward_ad.make_dual, self.weights, step)
+                stand_ins = self._stand_ins(dict(zip(self.weights, duals, strict=True)))
             try:
-                with _Shortcuts(replay=self.first), sdpa_kernel(SDPBackend.MATH):
-                    z = self._call(dict(zip(self.weights, duals, strict=True)))
+                with stand_ins, _Shortcuts(replay=self.first), sdpa_kernel(SDPBackend.MATH):
+                    z = self.model(self.views)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # most often a layer with no forward-mode rule
@@ -1168,10 +1174,8 @@ def _polish(alpha: Array, K: Array, f: Array, C: float) -> Array:
     if (free := (exact > 0) & (exact < C)).any():  # on the rest, f − Kα must be constant
         centring = np.eye(free.sum()) - 1 / free.sum()
         system = centring @ K[np.ix_(free, free)] @ centring
-        exact[free] += (
-            centring @ np.linalg.lstsq(system, centring @ (f - K @ exact)[free], 1e-12)[0]
-        )
-        exact[free] = exact[free].clip(0, C)
+        move = np.linalg.lstsq(system, centring @ (f - K @ exact)[free], 1e-12)[0]
+        exact[free] = (exact[free] + centring @ move).clip(0, C)
     if abs(exact.sum() - 1) > 1e-13:
         return alpha
     return min(exact, alpha, key=lambda a: _gap(a, f - K @ a, C))
@@ -1573,10 +1577,8 @@ def _evaluate(encoder: Encoder, data: Images, held_out: Tensor, config: Config) 
     def percent(predicted: Tensor, truth: Tensor) -> float:
         return 100 * int((predicted == truth).sum()) / len(truth)
 
-    everything, test = (
-        torch.arange(len(labels), device=labels.device),
-        _features(encoder, data.test),
-    )
+    everything = torch.arange(len(labels), device=labels.device)
+    test = _features(encoder, data.test)
     scores = {
         "accuracy": percent(probe(everything, test), data.test_labels),
         "knn_accuracy": percent(_knn(features, labels, test), data.test_labels),

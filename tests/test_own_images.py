@@ -121,6 +121,16 @@ def test_an_archive_cannot_write_outside_the_cache(tmp_path):
     assert len(oc.load_images("bad.zip").train) == 1 and not list(tmp_path.rglob("escaped.png"))
 
 
+@pytest.mark.parametrize("raw", ["é".encode(), "e\u0301".encode(), "é".encode("cp437")])
+def test_a_zip_that_does_not_declare_its_encoding_keeps_its_accents(raw):
+    mark = "Q" * len(raw)  # an ASCII name leaves the zip's UTF-8 flag unset
+    for name in (f"caf{mark}", "thé"):
+        put(f"d/{name}/0.png")
+    archive = Path(shutil.make_archive("x", "zip", "d"))
+    archive.write_bytes(archive.read_bytes().replace(f"caf{mark}".encode(), b"caf" + raw))
+    assert oc.load_images(archive).classes == ["café", "thé"]
+
+
 @pytest.mark.parametrize("kind", ["zip", "gztar", "xztar", "tar"])
 def test_an_archive_cut_short_is_refused(kind):
     classes("d", 30)

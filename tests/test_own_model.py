@@ -1,13 +1,18 @@
 """svm_backward stands in for loss.backward() on the models that people bring."""
 
 import copy
+import os
 import re
+import sys
+from datetime import timedelta
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import torchvision
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from toys import ROOT, Residual, batch, convnet, flat_grad, mlp, relative_error, true_step
 
 import ocsvm_contrastive as oc
@@ -112,6 +117,36 @@ def test_autocast_gives_nearly_the_float32_step(exact):
         solution = oc.svm_backward(model.float(), views.float(), triplets, 0.15, exact=exact)
     assert solution.solver == ("cvxopt" if exact else "matrix-free")
     assert 1e-4 < relative_error(flat_grad(model), expected) < 0.1
+
+
+def test_gradient_checkpointing_advances_the_statistics_only_as_it_does_under_a_loss():
+    def forward(x, net):
+        return checkpoint(net, x, use_reentrant=False)
+
+    model, views, triplets = batch(lambda: Apply(forward, MODELS["dropout"]()))
+    ordinary = copy.deepcopy(model)
+    ordinary(views).sum().backward()
+    oc.triplet_gradients(model, views, triplets)
+    check(model, views, triplets)
+    counts = [[b for b in m.buffers() if b.ndim == 0] for m in (model, ordinary)]
+    assert counts[0] == counts[1] == [2, 2]
+
+
+def rank_of_two(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    dist.init_process_group("gloo", store.as_uri(), timedelta(minutes=1), 2, rank)
+    model, views, triplets = batch(convnet)
+    parallel = nn.parallel.DistributedDataParallel(model)
+    for step in (1, 2):
+        parts = step * views, -step * views
+        expected = sum(true_step(model, part, triplets, 0.15) for part in parts) / 2
+        model.zero_grad()
+        oc.svm_backward(parallel, parts[rank], triplets, 0.15, tol=1e-4, exact=bool(rank))
+        assert relative_error(flat_grad(model), expected) < 1e-3
+
+
+def test_distributed_data_parallel_averages_the_ranks_steps(tmp_path):
+    torch.multiprocessing.spawn(rank_of_two, (tmp_path / "store",), nprocs=2)
 
 
 class Cube(torch.autograd.Function):
