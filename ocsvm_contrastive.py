@@ -911,9 +911,9 @@ class _Linearisation:
     """
 
     def __init__(self, model: nn.Module, views: Any, triplets: Tensor, advance: bool) -> None:
-        parallel = isinstance(model, nn.parallel.DistributedDataParallel)
-        self.model: Any = model.module if parallel else model  # a replay must not wait for ranks
-        self.views = views
+        self.model, self.views = model, views
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            self.model = model.module  # a replay must not wait for the other ranks
         self.weights = [p for p in model.parameters() if p.requires_grad]
         _require(self.weights, "the model has no trainable parameters; unfreeze some")
         self.buffers = {buffer: buffer.clone() for buffer in model.buffers()}

@@ -127,7 +127,8 @@ class Grid:
             return "failed" if any(map(self.failure, self.repeats(cell))) else report.NOT_RUN
         notes = [f"{len(results)} seed{'s' * (len(results) > 1)}"]
         notes.append(f"{np.mean([r['seconds'] for r in results]) / 60:.1f} min")
-        notes += ["collapsed"] * any(e["collapsed"] for r in results for e in r["history"][-1:])
+        if collapsed := sum(e["collapsed"] for r in results for e in r["history"][-1:]):
+            notes.append(f"{collapsed} collapsed" if len(results) > 1 else "collapsed")
         return f"{report.spread(r['accuracy'] for r in results)} ({', '.join(notes)})"
 
     @cached_property

@@ -100,7 +100,7 @@ def test_controls_choose_on_held_out_images_and_not_on_the_test_set(monkeypatch)
             "accuracy": 40 + 20 * config.lr,
         }
         times = dict.fromkeys(["seconds", "train_seconds"], 60 if config.method == "svm" else 6)
-        rest = {"history": [{"collapsed": False}], "config": config.settings}
+        rest = {"history": [{"collapsed": config.seed == 1}], "config": config.settings}
         oc._save(
             config.folder / "result.json",
             scores | times | rest | oc._environment(torch.device("cpu")),
@@ -112,7 +112,7 @@ def test_controls_choose_on_held_out_images_and_not_on_the_test_set(monkeypatch)
     controls.main([*SMALL, "--epochs", "25", "--seeds", "2"])
     chosen = json.loads(Path("g/controls.json").read_text())["chosen"]
     assert len(chosen) == 15 and all("-lr0.05-" in name for name in chosen.values())
-    assert "| dcl | 41.0 ± 0.0 (2 seeds" in Path("g/controls.md").read_text()
+    assert "| dcl | 41.0 ± 0.0 (2 seeds, 0.1 min, 1 collapsed)" in Path("g/controls.md").read_text()
     timed = [json.loads(p.read_text()) for p in Path("g/cells").glob("svm-*timed*/result.json")]
     assert [result["config"]["epochs"] for result in timed] == [3] * 6
 
