@@ -9,19 +9,24 @@ A triplet (x, x⁺, x⁻) has the value f = ½(‖h(x⁺) − h(x)‖² − ‖h
 steps along Σ α_i ∇f_i, and they differ only in α: a contrastive loss has it in closed form
 (Table 1), and the paper's method takes it from a one-class SVM over the ∇f_i (Eq. 7).
 
-Each section uses only those above it: configuration, files, data, views, encoder, triplets and
-losses, gradients and kernel, dual QP, SVM step, training, probe, runs, command line.
+    Part I    The paper: triplets, Table 1, the kernel, the dual and Algorithm 1. It stands alone.
+    Part II   Beyond the paper: a family of SVMs, solved from products with K, as a loss.
+    Part III  The experiment: settings, views, ResNet-18, training and the probe.
+    Part IV   Files and the command line.
 """
 
 import argparse
 import contextlib
+import copy
 import hashlib
 import json
 import math
 import numbers
 import os
 import platform
+import re
 import shutil
+import socket
 import sys
 import tarfile
 import tempfile
@@ -29,67 +34,1068 @@ import time
 import unicodedata
 import warnings
 import zipfile
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from datetime import timedelta
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
+import filelock
 import numpy as np
 import scipy.optimize
+import scipy.sparse
 import torch
 import torch.nn.functional as F
 import torchvision
 from numpy.typing import ArrayLike, NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torchvision.datasets import CIFAR10, STL10
 from torchvision.models.resnet import BasicBlock
+from tqdm import tqdm
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Config",
     "DualSolution",
     "coefficients",
     "contrastive_loss",
+    "evaluate",
     "load_encoder",
     "load_images",
     "run",
     "sample_triplets",
     "solve_dual",
     "svm_backward",
+    "svm_loss",
     "triplet_gradients",
     "triplet_kernel",
     "triplet_values",
 ]
 
 Array = NDArray[np.float64]
-PathLike = str | os.PathLike[str]
-
-# ==================================================================================================
-# Configuration
-# ==================================================================================================
-
-FORMAT_VERSION = 1  # of checkpoint.pt, encoder.pt and result.json
+Triplets = Tensor | tuple[Tensor, Tensor, Tensor]  # rows [n, 3], or a miner's three columns [n]
 MAX_BYTES = 16 * 2**30  # the most host memory given to decoded images, or to per-triplet gradients
 
-LOSSES = (
-    "infonce",
-    "dcl",
-    "mine",
-    "soft-triplet",
-    "tuplet",
-    "triplet",
-    "lifted",
-    "modified-triplet",
-    "triplet-contrastive",
-)
-METHODS = ("svm", *LOSSES, "uniform", "hardest", "none")
-DEFAULT_EPS = {"infonce": 1.0, "soft-triplet": 0.2, "triplet": 0.2, "lifted": 0.2}
+
+class _NotFinite(ValueError):
+    """NaN or infinity where numbers were needed. In training it means that the run diverged."""
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+# ==================================================================================================
+# PART I. THE PAPER
+# ==================================================================================================
+
+# Triplets and their values (Section 3.1) ----------------------------------------------------------
+
+
+def sample_triplets(
+    batch_size: int, n: int | None = None, *, device: torch.device | str | None = None
+) -> Tensor:
+    """n rows of (anchor, positive, negative), uniformly without replacement; all if n is None.
+
+    They index 2B views, of which i and i + B come from one image. There are 2B(2B − 2) in all.
+    """
+    B, total = batch_size, _count_triplets(batch_size)
+    _require(isinstance(B, numbers.Integral) and B >= 2, f"batch_size is {B!r}; use 2 or more")
+    fits = n is None or (isinstance(n, numbers.Integral) and 1 <= n <= total)
+    _require(fits, f"n is {n!r}, but a batch of {B} has from 1 to {total} triplets")
+    if n is None:
+        index = torch.arange(total, device=device)
+    elif B <= 1024:
+        index = torch.randperm(total, device=device)[:n]
+    else:  # too many to shuffle
+        random = np.random.default_rng(int(torch.randint(2**62, ())))
+        index = torch.as_tensor(random.choice(total, n, replace=False), device=device)
+    anchor, rank = index // (2 * B - 2), index % (2 * B - 2)
+    image = rank % (B - 1)
+    negative = image + (image >= anchor % B) + B * (rank // (B - 1))  # skip the anchor's own image
+    return torch.stack([anchor, (anchor + B) % (2 * B), negative], 1)
+
+
+def _count_triplets(batch_size: int) -> int:
+    return 2 * batch_size * (2 * batch_size - 2)
+
+
+def triplet_values(z: Tensor, triplets: Triplets) -> Tensor:
+    """f = ½(‖z⁺ − z‖² − ‖z⁻ − z‖²) for embeddings [m, d] and triplets [n, 3] -> [n].
+
+    z is used as given. The result is float32 or wider, whatever the precision of z.
+    """
+    _require(isinstance(z, Tensor) and z.ndim == 2, "the embeddings must be one tensor [m, d]")
+    a, p, n = _as_rows(triplets, len(z)).to(z.device).T
+    dtype, (m, d) = torch.promote_types(z.dtype, torch.float32), z.shape
+    z = z.double()  # f is a small difference of large terms, and TF32 and autocast spare float64
+    if len(a) * d <= m * m:
+        anchor, positive, negative = (z.index_select(0, i) for i in (a, p, n))
+        f = 0.5 * ((positive - anchor).square() - (negative - anchor).square()).sum(1)
+    else:  # many triplets: look them up among the m² inner products
+        z = z - z.detach().mean(0)
+        half = (0.5 * z.square().sum(1) - z @ z.T).flatten()  # ½‖z_j − z_i‖² − ½‖z_i‖² at (i, j)
+        f = half.index_select(0, a * m + p) - half.index_select(0, a * m + n)
+    return f.to(dtype)
+
+
+def _is_columns(triplets: Any) -> bool:
+    return isinstance(triplets, tuple) and all(torch.is_tensor(t) and t.ndim for t in triplets)
+
+
+def _as_rows(triplets: Any, m: int = sys.maxsize, mined: bool = False) -> Tensor:
+    """Triplets among m views as int64 [n, 3]. There may be none only if they were mined."""
+    if _is_columns(triplets):
+        fits = len(triplets) == 3 and len({column.shape for column in triplets}) == 1
+        _require(fits, "a tuple of triplets must be three tensors [n]; use a triplet miner")
+        triplets, mined = torch.stack(triplets, 1), True
+    t = torch.as_tensor(triplets)
+    if mined and not t.numel():
+        return t.long().reshape(0, 3)
+    _require(
+        t.ndim == 2 and t.shape[1] == 3 and len(t) and not t.is_floating_point(),
+        f"triplets must be integers of shape [n, 3] with n >= 1, not {t.dtype} {list(t.shape)}",
+    )
+    t = t.long()
+    # Unlike a test on the host, this does not wait for a GPU.
+    check = _require if t.is_cpu else torch._assert_async
+    check(((t >= 0) & (t < m)).all(), "triplets must index the views, from 0")
+    return t
+
+
+# Contrastive losses and their α (Eq. 1 and Table 1) -----------------------------------------------
+
+
+class _Terms:
+    """What Table 1's formulas are written in. Each tensor has one entry for each triplet."""
+
+    def __init__(
+        self, name: str, f: Tensor, anchors: Tensor, tau: float, eps: Any, c: float, ridge: float
+    ) -> None:
+        _require(name in _TABLE, f"unknown loss {name!r}; choose from {', '.join(_TABLE)}")
+        self.row = _TABLE[name]
+        self.f, self.c, self.ridge = f, c, ridge
+        self.tau = tau if self.row.has_tau else 1.0
+        self.eps = eps = DEFAULT_EPS.get(name, 0.0) if eps is None else eps
+        _require(0 < tau < math.inf and 0 < c < math.inf, f"tau ({tau}), c ({c}) must be positive")
+        _require(math.isfinite(eps), f"eps is {eps}, but must be finite")
+        _require(eps >= 0 or name != "infonce", f"eps is {eps}, but infonce needs eps >= 0")
+        _require(0 <= ridge < math.inf, f"ridge is {ridge}, but must be finite and not negative")
+        # Where each triplet's anchor would first appear if they were sorted: a label below n.
+        self.group = torch.searchsorted(anchors.sort().values, anchors.contiguous())
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Σ over the negatives of each triplet's anchor."""
+        return torch.zeros_like(x).index_add(0, self.group, x).index_select(0, self.group)
+
+    def max(self, x: Tensor) -> Tensor:
+        x = x.detach()
+        return x.scatter_reduce(0, self.group, x, "amax", include_self=False)[self.group]
+
+    def over_anchors(self, x: Tensor) -> Tensor:
+        """Σ over the anchors of a quantity that each one's triplets all carry."""
+        return (x / self.sum(torch.ones_like(x))).sum()
+
+    @cached_property
+    def log_sum(self) -> Tensor:
+        """log Σ exp(f/τ), in which τ is 1 for a loss that has none."""
+        top = self.max(self.f / self.tau)
+        return top + self.sum((self.f / self.tau - top).exp()).log()
+
+
+def _log_add(constant: float, log_x: Tensor) -> Tensor:
+    """log(constant + x), from log x."""
+    return torch.logaddexp(log_x, torch.full_like(log_x, constant).log())
+
+
+class _Row(NamedTuple):
+    """A loss Σ_anchors φ(Σ_negatives ψ(f)) and its α = φ′ψ′. Neither is computed from the other."""
+
+    loss: Callable[[_Terms], Tensor]
+    alpha: Callable[[_Terms], Tensor]
+    has_tau: bool = False
+
+
+DEFAULT_EPS: dict[str, float] = {"infonce": 1.0, "soft-triplet": 0.2, "triplet": 0.2, "lifted": 0.2}
+_TABLE: dict[str, _Row] = {
+    # φ = τ log(ε + x)     ψ = exp(f/τ)         α = exp(f/τ) / (ε + Σ exp(f/τ))
+    "infonce": _Row(
+        lambda t: t.over_anchors(t.tau * _log_add(t.eps, t.log_sum)),
+        lambda t: (t.f / t.tau - _log_add(t.eps, t.log_sum)).exp(),
+        has_tau=True,
+    ),
+    # φ = τ log x          ψ = exp(f/τ)         α = exp(f/τ) / Σ exp(f/τ)
+    "dcl": _Row(
+        lambda t: t.over_anchors(t.tau * t.log_sum),
+        lambda t: (t.f / t.tau - t.log_sum).exp(),
+        has_tau=True,
+    ),
+    # φ = log x            ψ = exp(f)           α = exp(f) / Σ exp(f)
+    "mine": _Row(lambda t: t.over_anchors(t.log_sum), lambda t: (t.f - t.log_sum).exp()),
+    # φ = τ log(1 + x)     ψ = exp(f/τ + ε)     α = exp(f/τ) / (exp(−ε) + Σ exp(f/τ))
+    "soft-triplet": _Row(
+        lambda t: t.over_anchors(t.tau * _log_add(1, t.log_sum + t.eps)),
+        lambda t: (t.f / t.tau + t.eps - _log_add(1, t.log_sum + t.eps)).exp(),
+        has_tau=True,
+    ),
+    # φ = log(1 + x)       ψ = exp(f)           α = exp(f) / (1 + Σ exp(f))
+    "tuplet": _Row(
+        lambda t: t.over_anchors(_log_add(1, t.log_sum)),
+        lambda t: (t.f - _log_add(1, t.log_sum)).exp(),
+    ),
+    # φ = x                ψ = max(f + ε, 0)    α = 1{f + ε > 0}
+    "triplet": _Row(lambda t: (t.f + t.eps).relu().sum(), lambda t: (t.f + t.eps > 0).to(t.f)),
+    # φ = max(log x, 0)²   ψ = exp(f + ε)       α = 1{β > 0} 2β exp(f) / Σ exp(f), β = log Σψ
+    "lifted": _Row(
+        lambda t: t.over_anchors((t.log_sum + t.eps).relu().square()),
+        lambda t: 2 * (t.log_sum + t.eps).relu() * (t.f - t.log_sum).exp(),
+    ),
+    # φ = x                ψ = σ(cf)            α = c σ(cf) (1 − σ(cf))
+    "modified-triplet": _Row(
+        lambda t: (t.c * t.f).sigmoid().sum(),
+        lambda t: t.c * (t.c * t.f).sigmoid() * (-t.c * t.f).sigmoid(),
+    ),
+    # φ = x                ψ = f                α = 1
+    "triplet-contrastive": _Row(lambda t: t.f.sum(), lambda t: torch.ones_like(t.f)),
+}
+
+
+def contrastive_loss(
+    name: str,
+    z: Tensor,
+    triplets: Triplets,
+    tau: float = 0.07,
+    eps: float | None = None,
+    c: float = 4.0,
+    ridge: float = 0.0125,
+) -> Tensor:
+    """Σ_anchors φ(Σ_negatives ψ(f)), over the anchors that appear in `triplets`.
+
+    `ridge` belongs to "sparsemax", the row that Part II adds to the table.
+    """
+    f = triplet_values(z, triplets)
+    terms = _Terms(name, f, _as_rows(triplets)[:, 0].to(f.device), tau, eps, c, ridge)
+    return terms.row.loss(terms)
+
+
+def coefficients(
+    name: str,
+    f: Tensor,
+    anchors: Tensor,
+    tau: float = 0.07,
+    eps: float | None = None,
+    c: float = 4.0,
+    ridge: float = 0.0125,
+) -> Tensor:
+    """Table 1: the α for which the loss's gradient is Σ α_i ∇f_i (Eq. 1). [n] -> [n]"""
+    f = torch.as_tensor(f)
+    f = f.to(torch.promote_types(f.dtype, torch.float32))
+    anchors = torch.as_tensor(anchors, device=f.device)
+    _require(f.ndim == 1 and f.shape == anchors.shape, "f and anchors must both have shape [n]")
+    terms = _Terms(name, f, anchors, tau, eps, c, ridge)
+    return terms.row.alpha(terms)
+
+
+# Per-triplet gradients (Eq. 5) and their kernel (Eq. 13) ------------------------------------------
+
+
+def triplet_gradients(model: nn.Module, views: Any, triplets: Triplets) -> Tensor:
+    """Each ∇f_i over the trainable parameters, [n, p]. Buffers and `.grad` are left untouched."""
+    with torch.enable_grad(), _untouched(model):
+        f = triplet_values(model(views), triplets)
+        _graph_leaves(model, f)  # refuses a model that hides gradients from autograd
+        return _jacobian(f, [w for w in model.parameters() if w.requires_grad])
+
+
+def triplet_kernel(model: nn.Module, views: Any, triplets: Triplets) -> Tensor:
+    """Eq. 13: K_ij = ∇f_i · ∇f_j, [n, n]. Buffers and `.grad` are left untouched."""
+    J = triplet_gradients(model, views, triplets)
+    return _gram(J).to(J.dtype)
+
+
+def _jacobian(f: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """J = ∂f/∂ω, [n, p]. BatchNorm couples the views, so each row is a whole backward pass."""
+    _require_room(len(f), weights, f.device)
+    J = f.new_empty(len(f), sum(w.numel() for w in weights))
+    with torch.autocast(f.device.type, enabled=False):
+        for i in range(len(f)):
+            row = torch.autograd.grad(f[i], weights, retain_graph=True, materialize_grads=True)
+            torch.cat([g.to_dense().flatten() for g in row], out=J[i])
+    return J
+
+
+def _gram(J: Tensor) -> Tensor:
+    """JJᵀ, summed in float64 over chunks of columns."""
+    K = J.new_zeros(len(J), len(J), dtype=torch.float64)
+    for chunk in J.split(max(1, 2**23 // max(len(J), 1)), dim=1):
+        chunk = chunk.double()
+        K += chunk @ chunk.T
+    return K
+
+
+def _require_room(n: int, weights: Sequence[Tensor], device: torch.device) -> None:
+    need = n * sum(w.nbytes for w in weights) + 80 * n * n  # J, then K and the solver's copies
+    room = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else MAX_BYTES
+    _require(
+        need <= room,
+        f"exact gradients of {n} triplets need {need / 2**30:.0f} GiB, over the limit of "
+        f"{room / 2**30:.0f} GiB; use fewer triplets, or the fast step (no --exact)",
+    )
+
+
+# The dual (Eq. 7):  max α·f − ½αᵀKα  subject to  0 ≤ α ≤ C and Σα = 1 -----------------------------
+
+
+@dataclass(frozen=True)
+class DualSolution:
+    """A feasible α with its certificate: Δ = Σ α_i ∇f_i obeys ‖Δ − Δ*‖² ≤ gap (÷ eta)."""
+
+    alpha: Tensor
+    f: Tensor
+    rho: float  # the best ρ of Eq. 6 for this Δ; the smallest, where several are as good
+    gap: float  # Eq. 6's value minus Eq. 7's
+    solver: str  # "cvxopt", "scipy", "matrix-free" or "closed-form"
+    step_norm: float = math.nan  # ‖Δ‖
+    products: int = 0  # with K, by the matrix-free solver
+
+    @property
+    def support(self) -> Tensor:
+        """Which triplets are support vectors: α > 0 beyond rounding. Boolean [n]."""
+        return self.alpha * len(self.alpha) > 1e-6
+
+
+class _Feasible:
+    """0 ≤ α ≤ C, where each of G consecutive groups of α sums to 1/G. The paper has one group."""
+
+    def __init__(self, C: float, sizes: ArrayLike) -> None:
+        self.sizes = np.asarray(sizes)
+        self.starts, self.total = self.sizes.cumsum() - self.sizes, 1 / len(self.sizes)
+        fewest = self.sizes.min()
+        _require(
+            fewest * C >= self.total * (1 - 1e-12),
+            f"the dual is infeasible: {'' if self.total == 1 else 'for one anchor, '}{fewest} "
+            f"weights of at most C = {C:g} cannot sum to {self.total:g}; raise C to "
+            f"{self.total / fewest:g} or more, or use more triplets",
+        )
+        self.C = min(float(C), self.total)
+        self.k = min(math.ceil(self.total / self.C - 1e-12), fewest)  # the fewest that can fill it
+
+    def sums(self, x: NDArray[Any]) -> Array:
+        return np.add.reduceat(x, self.starts, dtype=np.float64)
+
+    @cached_property
+    def group(self) -> NDArray[np.int64]:
+        return np.arange(len(self.sizes)).repeat(self.sizes)
+
+    def pivots(self, r: Array) -> Array:
+        """Each group's k-th largest r: the last to get weight if the largest are filled to C."""
+        if self.k == 1:
+            return np.maximum.reduceat(r, self.starts)
+        if self.total == 1:
+            return np.partition(r, -self.k)[[-self.k]]
+        return r[np.lexsort((-r, self.group))[self.starts + self.k - 1]]
+
+    def centred(self, r: Array) -> Array:
+        """r less its pivots. That changes no solution, and stops a large f rounding Kα away."""
+        return r - self.pivots(r).repeat(self.sizes)
+
+    def gap(self, alpha: Array, r: Array) -> float:
+        """The duality gap at a feasible α, given r = f − Kα: max over feasible β of (β − α)·r."""
+        r = self.centred(r)
+        return float(np.where(r > 0, self.C - alpha, -alpha) @ r)
+
+    def project(self, v: Array, near: Array | None = None) -> Array:
+        """The feasible α nearest to v: clip(v + t, 0, C), with the t that gives the right sums."""
+        C, v = self.C, self.centred(v).clip(-self.C, self.C)  # now t is in [0, C], whatever v was
+        low, high, t = (np.full(len(self.sizes), x) for x in (0.0, C, C))
+        if near is not None:  # a feasible guess at the answer
+            t = ((self.total - self.sums(v * (near > 0))) / self.sums(near > 0)).clip(0, C)
+        for _ in range(100):  # Newton's method on t, or bisection where that leaves the bracket
+            alpha = (v + t.repeat(self.sizes)).clip(0, C)
+            excess = self.sums(alpha) - self.total
+            low, high = np.where(excess > 0, low, t), np.where(excess > 0, t, high)
+            done = (np.abs(excess) < 1e-14 * self.total) | (low == high)
+            if done.all():
+                break
+            newton = t - excess / self.sums((alpha > 0) & (alpha < C)).clip(min=1)
+            inside = (low < newton) & (newton < high)
+            t = np.where(done, t, np.where(inside, newton, (low + high) / 2))
+        return alpha
+
+
+def solve_dual(
+    K: Tensor | ArrayLike, f: Tensor | ArrayLike, C: float, solver: str = "auto"
+) -> DualSolution:
+    """Solve Eq. 7 in float64, by CVXOPT or scipy ("auto" tries them in that order).
+
+    An answer is returned only if its gap certifies it. Otherwise, and unless nC ≥ 1 and K is
+    symmetric and positive semidefinite up to rounding, this raises ValueError.
+    """
+    device = next((x.device for x in (f, K) if isinstance(x, Tensor)), torch.device("cpu"))
+    K, f = _to_host(K, "K"), _to_host(f, "f")
+    fits = f.ndim == 1 and len(f) and K.shape == (len(f), len(f))
+    _require(fits, f"K must be [n, n] and f [n] with n >= 1, not {K.shape} and {f.shape}")
+    feasible = _Feasible(C, [len(f)])
+    alpha, solver = _solve_qp(K, f, feasible, solver)
+    return DualSolution(
+        alpha=torch.from_numpy(alpha).to(device),
+        f=torch.from_numpy(f).to(device),
+        rho=-float(feasible.pivots(f - K @ alpha)[0]),  # Eq. 12, its sign corrected: ∇f_j·Δ − f_j
+        gap=feasible.gap(alpha, feasible.centred(f) - K @ alpha),
+        solver=solver,
+        step_norm=math.sqrt(max(float(alpha @ K @ alpha), 0)),
+    )
+
+
+def _to_host(x: Tensor | ArrayLike, name: str) -> Array:
+    array = np.array(x.detach().double().cpu().numpy() if isinstance(x, Tensor) else x, np.float64)
+    if not np.isfinite(array).all():
+        raise _NotFinite(f"{name} is not finite: it holds NaN or infinity; check what produced it")
+    return array
+
+
+def _solve_qp(K: Array, f: Array, feasible: _Feasible, solver: str = "auto") -> tuple[Array, str]:
+    """The α of the first solver whose answer is certified, and that solver's name."""
+    solvers, failures = {"cvxopt": _solve_cvxopt, "scipy": _solve_scipy}, []
+    _require(solver in ("auto", *solvers), f"unknown solver {solver!r}; use auto, cvxopt or scipy")
+    K, f = _rescale(K, feasible.centred(f))
+    for name in solvers if solver == "auto" else [solver]:
+        try:
+            alpha = _polish(solvers[name](K, f, feasible), K, f, feasible)
+            gap = feasible.gap(alpha, f - K @ alpha)
+            _require(gap <= 1e-8, f"a relative gap of {gap:.1e} remains")
+            return alpha, name
+        except Exception as error:  # however a solver fails, the next may succeed
+            failures.append(f"{name}: {error}")
+    raise ValueError(f"no certified solution of the dual ({'; '.join(failures)}); try solver=auto")
+
+
+def _rescale(K: Array, f: Array) -> tuple[Array, Array]:
+    """An equivalent problem with |K| ≤ 1 and |f| ≤ 4, since the solvers' tolerances are absolute.
+
+    A factor common to K and f changes nothing. Nor does the clip: |Kα| ≤ 1, so a centred f beyond
+    ±2 has its α on a bound. Without it a wide f would drown K.
+    """
+    scale = np.abs(K).max()
+    if scale == 0:
+        return K, np.sign(f)
+    K = K / scale
+    _require(np.abs(K - K.T).max() <= 1e-4, "K is not symmetric; pass a Gram matrix")
+    values, vectors = np.linalg.eigh((K + K.T) / 2)
+    _require(values[0] >= -1e-5 * values[-1], "K is not positive semidefinite; pass a Gram matrix")
+    return (vectors * values.clip(min=0)) @ vectors.T, f.clip(-4 * scale, 4 * scale) / scale
+
+
+def _solve_cvxopt(K: Array, f: Array, feasible: _Feasible) -> Array:
+    from cvxopt import matrix, solvers, spmatrix  # here, so that scipy can stand in without it
+
+    n, G = len(f), len(feasible.sizes)
+    box = spmatrix([-1.0] * n + [1.0] * n, range(2 * n), [*range(n)] * 2)
+    bounds = matrix([0.0] * n + [feasible.C] * n)
+    sums, totals = matrix(np.eye(G)[:, feasible.group]), matrix(1 / G, (G, 1))
+    options = {"show_progress": False, "abstol": 1e-12, "reltol": 1e-12, "feastol": 1e-10}
+    answer = solvers.qp(matrix(K), matrix(-f), box, bounds, sums, totals, options=options)
+    _require(answer["status"] == "optimal", f"status {answer['status']}")
+    return np.array(answer["x"]).ravel()
+
+
+def _solve_scipy(K: Array, f: Array, feasible: _Feasible) -> Array:
+    G = len(feasible.sizes)
+    return scipy.optimize.minimize(
+        lambda alpha: (0.5 * alpha @ K @ alpha - alpha @ f, K @ alpha - f),
+        feasible.project(0 * f),
+        jac=True,
+        method="SLSQP",
+        bounds=[(0, feasible.C)] * len(f),
+        constraints=scipy.optimize.LinearConstraint(np.eye(G)[:, feasible.group], 1 / G, 1 / G),
+        options={"ftol": 1e-16, "maxiter": 2000},
+    ).x
+
+
+def _polish(alpha: Array, K: Array, f: Array, feasible: _Feasible) -> Array:
+    """Make a solver's answer feasible, and exact if it shows which α are on their bounds."""
+    alpha = feasible.project(alpha)
+    exact = feasible.project(alpha + f - K @ alpha)  # a gradient step lands on the active bounds
+    if (free := (exact > 0) & (exact < feasible.C)).any():  # on the rest, f − Kα must be constant
+        together = feasible.group[free] == feasible.group[free, None]
+        centring = np.eye(free.sum()) - together / together.sum(0)
+        system = centring @ K[np.ix_(free, free)] @ centring
+        move = np.linalg.lstsq(system, centring @ (f - K @ exact)[free], 1e-12)[0]
+        exact[free] = (exact[free] + centring @ move).clip(0, feasible.C)
+    if np.abs(feasible.sums(exact) - feasible.total).max() > 1e-13:
+        return alpha
+    return min(exact, alpha, key=lambda a: feasible.gap(a, f - K @ a))
+
+
+# Algorithm 1: sequential convex programming (SCP) -------------------------------------------------
+
+
+def scp_step(f: Tensor, weights: Sequence[Tensor], C: float) -> DualSolution:
+    """One step of Algorithm 1, for the values f of a batch's triplets. `--exact` takes this way.
+
+    Its α makes `f.backward(alpha)` the Δ = Σ α_i ∇f_i of Eq. 8, and the optimiser then moves the
+    weights by ω ← ω − ηΔ. Repeated over batches, that is the whole algorithm.
+    """
+    J = _jacobian(f, weights)  # Eq. 5: linearise each triplet's f
+    K = _gram(J)  # Eq. 13: the neural tangent kernel
+    return solve_dual(K, f, C)  # Eq. 7: the one-class SVM
+
+
+# ==================================================================================================
+# PART II. BEYOND THE PAPER
+# ==================================================================================================
+
+# A family of SVMs ---------------------------------------------------------------------------------
+#
+#     max α·f − ½η αᵀKα − ½λ‖α‖²   subject to 0 ≤ α ≤ C, and each of G groups of α sums to 1/G
+#
+# with λ = ridge × n, and one group or one for each anchor. Eq. 7 is η = 1, λ = 0 and one group.
+
+
+@dataclass(frozen=True)
+class _Dual:
+    """One member of the family, all but its kernel."""
+
+    f: Array
+    feasible: _Feasible
+    eta: float
+    lam: float
+
+    def best_response(self, r: Array) -> Array:
+        """The feasible β that maximises h(β) = β·r − ½λ‖β‖². At r = f it solves the η = 0 dual."""
+        r = self.feasible.centred(r)
+        return self.feasible.project(r / self.lam if self.lam else np.sign(r))
+
+    def certify(self, alpha: Array, K_alpha: Array, solver: str) -> DualSolution:
+        """With r = f − ηKα, the gap is max h − h(α), and η‖Δ − Δ*‖² ≤ gap."""
+        r = self.feasible.centred(self.feasible.centred(self.f) - self.eta * K_alpha)
+        beta = self.best_response(r)
+        slopes = self.f - self.eta * K_alpha - self.lam * beta
+        return DualSolution(
+            alpha=torch.from_numpy(alpha),
+            f=torch.from_numpy(self.f),
+            rho=-float(self.feasible.pivots(slopes).mean()),
+            gap=max(float((beta - alpha) @ (r - self.lam * (beta + alpha) / 2)), 0.0),
+            solver=solver,
+            step_norm=math.sqrt(max(float(alpha @ K_alpha), 0)) if self.eta else math.nan,
+        )
+
+    def solve_exactly(self, f: Tensor, weights: Sequence[Tensor]) -> DualSolution:
+        if (self.eta, self.lam, self.feasible.total) == (1, 0, 1):
+            return scp_step(f, weights, self.feasible.C)
+        K = _to_host(_gram(_jacobian(f, weights)), "K")
+        alpha, solver = _solve_qp(self.eta * K + self.lam * np.eye(len(K)), self.f, self.feasible)
+        return self.certify(alpha, K @ alpha, solver)
+
+
+def _sparsemax(t: _Terms) -> tuple[Tensor, Tensor, Tensor]:
+    """(μ, x, θ): each anchor's β = max(x − θ, 0) sums to 1, with x = (f − max f)/μ and μ = λ/G.
+
+    This β is G times the family's α at η = 0, with a group for each anchor and no cap.
+    """
+    f, place = t.f.double(), torch.arange(len(t.f), device=t.f.device)
+    mu = (t.ridge * len(f) / t.over_anchors(torch.ones_like(f)).round()).clamp(min=1e-100)
+    x = ((f - t.max(f)) / mu).clamp(min=-2)  # β is 0 below −1, and the clamp keeps sums accurate
+    order = x.detach().argsort(descending=True)
+    order = order[t.group[order].argsort(stable=True)]  # by anchor, and then by falling x
+    ranked, first = x.detach()[order], t.group[order]
+    running = ranked.cumsum(0)
+    kept = (place - first + 1) * ranked > running - (running - ranked)[first] - 1
+    support = torch.zeros_like(f).scatter(0, order, kept.double())
+    return mu, x, (t.sum(x.detach() * support) - 1) / t.sum(support)
+
+
+def _sparsemax_loss(t: _Terms) -> Tensor:
+    """Σ_anchors max over the simplex of β·f − ½μ‖β‖², as the value of that problem's dual."""
+    mu, x, theta = _sparsemax(t)
+    slack = (x - theta).relu().square().sum()
+    return (t.over_anchors(t.max(t.f) + mu * theta) + 0.5 * mu * slack).to(t.f.dtype)
+
+
+def _sparsemax_alpha(t: _Terms) -> Tensor:
+    _, x, theta = _sparsemax(t)
+    return (x - theta).relu().to(t.f.dtype)
+
+
+_TABLE["sparsemax"] = _Row(_sparsemax_loss, _sparsemax_alpha)
+
+
+# The dual from products with K --------------------------------------------------------------------
+
+MAX_PRODUCTS = 200
+Operator = Callable[[Array], Array]
+
+
+def _solve_matrix_free(dual: _Dual, K: Operator, M: Operator, tol: float) -> DualSolution:
+    """The dual from a few products with K, given a cheap guess M at K.
+
+    Each round learns K on the span of the iterates so far, corrects M to agree with it there,
+    and solves that model's dual for the next α. Only the true K enters the certificate.
+    """
+    alpha = dual.feasible.project(0 * dual.f)
+    if dual.lam:  # then the guess's own solution is cheap, and a better start than a uniform α
+        alpha = _ascend(dual, M, alpha, 0.03 * dual.certify(alpha, M(alpha), "").gap)
+    S = KS = MS = np.empty((0, len(alpha)))  # rows: an orthonormal basis of the iterates; images
+    tried: list[DualSolution] = []
+    goal = math.inf
+    for _ in range(MAX_PRODUCTS):
+        s = alpha - (S @ alpha) @ S
+        s -= (S @ s) @ S  # twice, for rounding
+        if (length := np.linalg.norm(s)) > 1e-12:
+            s /= length
+            S, KS, MS = np.vstack([S, s]), np.vstack([KS, K(s)]), np.vstack([MS, M(s)])
+        new = dual.certify(alpha, (S @ alpha) @ KS, "matrix-free")
+        wanted = dual.eta * (tol * new.step_norm) ** 2
+        if new.gap <= wanted:
+            return replace(new, products=len(S))
+        tried.append(new)
+        model = _bfgs_model(M, S, KS, MS)
+        # But for rounding, the model has the same gap here. Once most of the gap is rounding, or
+        # there is nothing new to learn and no progress, more products cannot help.
+        rounded = dual.certify(alpha, model(alpha), "").gap < 0.3 * new.gap
+        if rounded or (length <= 1e-12 and new.gap > 10 * goal):
+            break
+        goal = 0.03 * new.gap
+        alpha = _ascend(dual, model, alpha, goal)
+    warnings.warn("the SVM step stopped short of tol; its gap bounds the error", stacklevel=4)
+    return replace(min(tried, key=lambda solution: solution.gap), products=len(S))
+
+
+def _output_kernel(z: Tensor, triplets: Tensor) -> Operator:
+    """Products with the K of a network whose parameters are its embeddings, plus a small ridge.
+
+    Its time and memory follow the number of triplets.
+    """
+    used, index = triplets.unique(return_inverse=True)
+    x, rows = _to_host(z.detach()[used.to(z.device)], "z"), index.cpu().numpy()
+    (m, d), (a, p, n) = x.shape, rows.T
+    on_sphere = np.allclose((x * x).sum(1), 1, atol=0.02)  # unit vectors move only along it
+    floor = 1e-3 * x.var(0).sum() or 1.0
+    if m * m > 32 * len(rows):  # few triplets for their views: ∂f/∂z as a sparse matrix
+        blocks = x[rows[:, [2, 1, 0]]] - x[rows[:, [1, 0, 2]]]  # [n, 3, d]
+        if on_sphere:
+            blocks -= (blocks * x[rows]).sum(2, keepdims=True) * x[rows]
+        parts = blocks.reshape(-1, 1, d), rows.ravel(), np.arange(0, rows.size + 1, 3)
+        A = scipy.sparse.bsr_array(parts, (len(rows), m * d))
+        A_T = A.T
+        return lambda v: A @ (A_T @ v) + floor * v
+    ap, an, gram = a * m + p, a * m + n, x @ x.T
+
+    def M(v: Array) -> Array:
+        W = (np.bincount(ap, v, m * m) - np.bincount(an, v, m * m)).reshape(m, m)
+        W = W + W.T  # v·f = ¼ Σ W_ij ‖z_i − z_j‖², whose gradient is ż = (diag(W1) − W) z
+        W_gram = W @ gram if m <= 2 * d else W @ x @ x.T
+        E = W.sum(1)[:, None] * gram - W_gram  # ż_i · z_j
+        if on_sphere:
+            E -= E.diagonal()[:, None] * gram
+        half = (E.diagonal() - E - E.T).ravel()  # the rate of ½‖z_i − z_j‖² − ½‖z_i‖²
+        return half[ap] - half[an] + floor * v
+
+    return M
+
+
+def _bfgs_model(M: Operator, S: Array, KS: Array, MS: Array) -> Operator:
+    """Block BFGS: σM, corrected to equal K on the span of the rows of S."""
+
+    def factor(AS: Array) -> Array:  # U with UᵀU = AS (SᵀAS)⁺ SᵀA
+        values, vectors = np.linalg.eigh((S @ AS.T + AS @ S.T) / 2)
+        keep = values > 1e-10 * np.abs(values).max()
+        return (vectors[:, keep] / np.sqrt(values[keep])).T @ AS
+
+    sigma = max(float(np.median((S * KS).sum(1) / (S * MS).sum(1))), 0.0)
+    U, V = factor(KS), factor(MS)
+    return lambda v: sigma * (M(v) - (V @ v) @ V) + (U @ v) @ U
+
+
+def _ascend(dual: _Dual, K: Operator, alpha: Array, goal: float) -> Array:
+    """The dual with kernel K, to a gap of `goal`: accelerated projected gradient with restarts."""
+    feasible, f = dual.feasible, dual.feasible.centred(dual.f)
+
+    def gradient(alpha: Array) -> Array:
+        return f - dual.eta * K(alpha) - dual.lam * alpha
+
+    r = gradient(alpha)
+    ahead, r_ahead, age, step = alpha, r, 0, feasible.C / (np.ptp(r) or 1.0)
+    for _ in range(1000):
+        new = feasible.project(ahead + step * r_ahead, near=alpha)
+        r_new, move = gradient(new), new - ahead
+        if dual.lam:  # the slope that the constraints do not absorb bounds the gap more cheaply
+            slope = r_new - r_ahead + move / step
+            gap = float(slope @ slope) / (2 * dual.lam)
+        else:
+            gap = feasible.gap(new, r_new)
+        if gap <= goal or np.abs(move).max() < 1e-15:
+            return new
+        if step * move @ (r_ahead - r_new) > move @ move:  # too long for the curvature
+            step /= 2
+            continue
+        age = age + 1 if move @ (new - alpha) > 0 else 0
+        momentum = age / (age + 3)
+        ahead, r_ahead = new + momentum * (new - alpha), r_new + momentum * (r_new - r)
+        alpha, r, step = new, r_new, 1.1 * step
+    return alpha
+
+
+# Products with K, for any model -------------------------------------------------------------------
+
+
+class _NoForwardMode(Exception):
+    """The model cannot give products with K, so its per-triplet gradients are needed."""
+
+
+class _Snapshot:
+    """A model's parameters, buffers and attributes, so that a pass can run and leave no trace."""
+
+    BOOKKEEPING = frozenset(vars(nn.Module()))
+
+    def __init__(self, model: nn.Module, may_change: Callable[[Tensor], bool]) -> None:
+        self.modules = list(model.modules())
+        self.stores: list[Any] = [
+            s for m in self.modules for s in (m._parameters, m._buffers, vars(m))
+        ]
+        self.contents = self.copied(self.read(), {})
+        self.tensors = {t for held in self.contents for t in held.values() if isinstance(t, Tensor)}
+        usable = (t for t in self.tensors if not (nn.parameter.is_lazy(t) or t.is_inference()))
+        self.versions = {t: t._version for t in usable if may_change(t)}
+        self.copies = {t: t.detach().clone() for t in self.versions}
+
+    def read(self) -> list[dict[str, Any]]:
+        return [{k: v for k, v in s.items() if k not in self.BOOKKEEPING} for s in self.stores]
+
+    def write(self, contents: list[dict[str, Any]]) -> None:
+        for store, held in zip(self.stores, contents, strict=True):
+            for name in set(store.keys()) - held.keys() - self.BOOKKEEPING:
+                del store[name]
+            for name, value in held.items():
+                store[name] = value
+
+    @staticmethod
+    def copied(contents: list[dict[str, Any]], stand_ins: dict[Tensor, Tensor]) -> list[Any]:
+        def lend(x: Any) -> Any:
+            x = copy.copy(x) if type(x) in (list, dict, set, deque) else x
+            return stand_ins.get(x, x) if isinstance(x, Tensor) else x
+
+        return [{name: lend(value) for name, value in held.items()} for held in contents]
+
+    def forget_unchanged(self) -> None:
+        """Keep only the copies of tensors that were written to, be it through `.data`."""
+        for t, first in list(self.copies.items()):
+            if t._version == self.versions[t] and t.layout == torch.strided and t.equal(first):
+                del self.copies[t]
+
+    @contextlib.contextmanager
+    def lent(self, tangents: Iterable[tuple[Tensor, Tensor]] = ()) -> Iterator[None]:
+        """Lend the model a copy of this state, in which some weights may carry tangents."""
+        stand_ins, own = {t: first.clone() for t, first in self.copies.items()}, self.read()
+        with warnings.catch_warnings(action="ignore"):  # torch's set-up warns of its own JIT
+            for w, tangent in tangents:
+                stand_ins[w] = forward_ad.make_dual(stand_ins.get(w, w.detach()), tangent)
+        try:
+            self.write(self.copied(self.contents, stand_ins))
+            for m in self.modules:  # a pass that does not count must not involve the other ranks
+                if isinstance(m, nn.parallel.DistributedDataParallel):
+                    vars(m).update(forward=m.module, _static_graph_delay_allreduce_enqueued=True)
+            with torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            self.write(own)
+
+
+def _untouched(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """For passes that must not count. Backward ones too, as checkpointing runs layers again."""
+    return _Snapshot(model, lambda t: not t.requires_grad).lent()
+
+
+def _graph_leaves(model: nn.Module, f: Tensor) -> list[Tensor]:
+    """The tensors whose `.grad` a backward pass from f would write. All must be visible."""
+    weights = [w for w in model.parameters() if w.requires_grad]
+    _require(weights, "the model has no trainable parameters; unfreeze some")
+    _require(f.requires_grad, "the model's output does not depend on its parameters")
+    nodes: dict[Any, None] = {}
+    stack = [f.grad_fn]
+    while stack:
+        if (node := stack.pop()) is not None and node not in nodes:
+            nodes[node] = None
+            stack += [parent for parent, _ in node.next_functions]
+    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+    if any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes):
+        grads = [w.grad for w in weights]  # such a node may run a backward pass of its own
+        try:
+            model.zero_grad()
+            with _untouched(model), torch.autocast(f.device.type, enabled=False):
+                torch.autograd.grad(f.sum(), leaves, retain_graph=True, allow_unused=True)
+            _require(all(w.grad is None for w in weights), "it wrote .grad")
+        except (RuntimeError, ValueError) as error:
+            if _out_of_memory(error):
+                raise
+            cause = "a layer's backward pass hides its gradients, or cannot be repeated"
+            raise ValueError(f"{cause}; to checkpoint, pass use_reentrant=False") from error
+        finally:
+            for w, grad in zip(weights, grads, strict=True):
+                w.grad = grad
+    return leaves
+
+
+def _out_of_memory(error: BaseException) -> bool:
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+class _Linearisation:
+    """The one forward pass that counts, and products with K = JJᵀ at it.
+
+    A product replays that pass from the state, inputs and random numbers that it started with.
+    """
+
+    def __init__(self, model: nn.Module, embed: Callable[[Any], Tensor], views: Any) -> None:
+        coupled = any(isinstance(m, nn.SyncBatchNorm) and m.training for m in model.modules())
+        _require(
+            not (coupled and torch.distributed.is_initialized()),
+            "SyncBatchNorm couples the ranks, but each solves its own dual; use BatchNorm",
+        )
+        self.model, self.embed, self.inputs = model, embed, set(map(id, tree_leaves(views)))
+        self.before = _Snapshot(model, lambda t: True)
+        with contextlib.suppress(Exception), _ForwardRules():  # with no copy, the replay will fail
+            self.views = copy.deepcopy(views)  # the model may write to its input
+        self.gpus = list({w.device for w in model.parameters() if w.is_cuda})
+        self.random = torch.get_rng_state(), [torch.cuda.get_rng_state(g) for g in self.gpus]
+        self.first = _ForwardRules()
+        # Neither fused attention nor a compiled graph has a forward mode.
+        with sdpa_kernel(SDPBackend.MATH), torch.compiler.set_stance("force_eager"), self.first:
+            self.z = embed(views)
+        self.before.forget_unchanged()
+        self.after = _Snapshot(model, lambda t: t in self.before.copies and not t.requires_grad)
+
+    def weights(self, f: Tensor) -> list[Tensor]:
+        """ω: all that the step would train, be it the model's or not, but no mere input."""
+        passing = self.inputs | self.first.made
+        leaves = _graph_leaves(self.model, f)
+        found = [t for t in leaves if isinstance(t, nn.Parameter) or id(t) not in passing]
+        _require(found, "the model's output does not depend on its parameters")
+        place: dict[Tensor, int] = {w: i for i, w in enumerate(self.model.parameters())}
+        return sorted(found, key=lambda w: place.get(w, len(place)))
+
+    def kernel(self, f: Tensor, triplets: Tensor, weights: list[Tensor]) -> Operator:
+        """v -> Kv = J(Jᵀv), by a backward pass and a forward-mode replay."""
+        if not self.before.tensors.issuperset(weights):
+            raise _NoForwardMode("it trains a tensor that the model did not hold")
+
+        def K(on_host: Array) -> Array:
+            v = torch.from_numpy(on_host).to(f)
+            with torch.autocast(f.device.type, enabled=False), self.after.lent():
+                dz, *step = torch.autograd.grad(
+                    f, [self.z, *weights], v, retain_graph=True, materialize_grads=True
+                )
+            step = [g.to_dense() for g in step]
+            norm = torch.nn.utils.get_total_norm(step).double()
+            unit = torch.exp2(torch.frexp(norm).exponent.double())  # keeps float16 in range
+            step = [g / unit for g in step]
+            z, z_dot, f_dot = self.replay(zip(weights, step, strict=True), triplets)
+            # The replay must be the same function, with the same derivative: v·Kv = ‖Jᵀv‖². A model
+            # that draws from NumPy, say, or reuses its weights under no_grad, would give a wrong K.
+            rounding, Kv = 1e-5 if f.dtype == torch.float64 else 0.02, unit * f_dot.double()
+            size = unit * dz.double().norm() * z_dot.double().norm()
+            same = (z - self.z.detach()).double().norm() <= rounding * z.double().norm()
+            if not same & (((v * Kv).sum() - norm**2).abs() <= rounding * size) & size.isfinite():
+                raise _NoForwardMode("a second forward pass does not agree with the first")
+            return _to_host(Kv, "K")
+
+        return K
+
+    def replay(self, tangents: Iterable[Any], triplets: Tensor) -> tuple[Tensor, ...]:
+        """z, and the rates of z and of f as each weight moves along its tangent."""
+        rules = _ForwardRules(self.first)
+        with torch.random.fork_rng(self.gpus), torch.no_grad(), forward_ad.dual_level():
+            torch.set_rng_state(self.random[0])
+            for gpu, state in zip(self.gpus, self.random[1], strict=True):
+                torch.cuda.set_rng_state(state, gpu)
+            try:
+                with self.before.lent(tangents), sdpa_kernel(SDPBackend.MATH), rules:
+                    z = self.embed(copy.deepcopy(self.views))
+                f_dot = _tangent(triplet_values(z, triplets))
+            except Exception as error:  # most often a layer with no forward-mode rule
+                cause = _NoForwardMode(str(error).partition("\n")[0])
+                raise error if _out_of_memory(error) else cause from error
+            z, z_dot = forward_ad.unpack_dual(z)
+        if f_dot is None or z_dot is None:
+            raise _NoForwardMode("its output carries no forward-mode derivative")
+        return z, z_dot, f_dot
+
+
+class _ForwardRules(TorchFunctionMode):
+    """Quicker forward-mode rules for two layers. All others use torch's own.
+
+    In the first pass it only records each convolution, whose tensors autograd mostly keeps anyway.
+    """
+
+    def __init__(self, first: "_ForwardRules | None" = None) -> None:
+        self.recorded: list[tuple[Tensor, Tensor, tuple[int, int]]] = []
+        self.made: set[int] = set()  # tensors born in the pass, which no optimiser can be training
+        self.replay = first and iter(first.recorded)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.conv2d and len(args) == 7:  # as nn.Conv2d calls it
+            result = self.convolution(*args)
+        elif func is F.batch_norm and self.replay and kwargs["training"]:
+            result = self.batch_norm(args[0], kwargs["weight"], kwargs["bias"], kwargs["eps"])
+        elif func is Tensor.__deepcopy__:  # which would copy the whole data set behind a slice
+            result = args[0].detach().clone()
+        else:
+            result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and (kwargs.get("requires_grad") or not result.requires_grad):
+            self.made.add(id(result))
+        return result
+
+    def convolution(self, x: Tensor, w: Tensor, b: Tensor | None, *shape: Any) -> Tensor:
+        """Reuse the first pass's output, so that a replay takes two convolutions and not three."""
+        if not self.replay:
+            y = F.conv2d(x, w, b, *shape)
+            self.recorded.append((x.detach(), y.detach(), (x._version, y._version)))
+            return y
+        first_x, y, versions = next(self.replay)
+        x_dot, w_dot, b_dot = map(_tangent, (x, w, b))
+        if w_dot is None or versions != (first_x._version, y._version):  # frozen, or overwritten
+            return F.conv2d(x, w, b, *shape)
+        y_dot = F.conv2d(first_x, w_dot, b_dot, *shape)
+        if x_dot is not None:
+            y_dot += F.conv2d(x_dot, forward_ad.unpack_dual(w).primal, None, *shape)
+        return forward_ad.make_dual(y, y_dot)
+
+    def batch_norm(self, x: Tensor, w: Tensor | None, b: Tensor | None, eps: float) -> Tensor:
+        """BatchNorm's Jacobian in x is symmetric, so its fused backward is its forward rule too."""
+        x_dot, w_dot, b_dot = map(_tangent, (x, w, b))
+        if x_dot is None or w_dot is None or b_dot is None:
+            return torch.native_batch_norm(x, w, b, None, None, True, 0, eps)[0]
+        x, w, b = (forward_ad.unpack_dual(t).primal for t in (x, w, b))
+        y, mean, inverse_std = torch.native_batch_norm(x, w, b, None, None, True, 0, eps)
+        y_dot, _, _ = torch.ops.aten.native_batch_norm_backward(
+            x_dot, x, w, None, None, mean, inverse_std, True, eps, [True, False, False]
+        )
+        slope, channels = w_dot * inverse_std, (-1, *[1] * (x.ndim - 2))
+        y_dot.addcmul_(x, slope.view(channels)).add_((b_dot - mean * slope).view(channels))
+        return forward_ad.make_dual(y, y_dot)
+
+
+def _tangent(x: Tensor | None) -> Tensor | None:
+    return None if x is None else forward_ad.unpack_dual(x).tangent
+
+
+# The SVM step as a loss ---------------------------------------------------------------------------
+
+
+def svm_loss(
+    model: nn.Module,
+    views: Any,
+    triplets: Triplets | Callable[[Tensor], Triplets],
+    C: float,
+    *,
+    eta: float = 1.0,
+    ridge: float = 0.0,
+    per_anchor: bool = False,
+    forward: Callable[[Any, Any], Tensor] | None = None,
+    exact: bool = False,
+    tol: float = 0.1,
+) -> tuple[Tensor, DualSolution]:
+    """The dual's value, as a scalar whose gradient is the Δ of Eq. 8; and the dual's solution.
+
+    `model(views)`, or `forward(model, views)`, gives the embeddings [m, d]. `triplets` are rows, a
+    miner's tuple, or a function that mines either from the detached embeddings; for mined ones, C
+    is raised as far as feasibility needs. The dual is solved from products with K until
+    ‖Δ − Δ*‖ ≤ tol × ‖Δ‖ is certain, or, if `exact`, from per-triplet gradients. Where gradients
+    are off there is no K, and the value is that of eta = 0.
+    """
+    _require(0 < tol < math.inf, f"tol is {tol}, but must be positive")
+    _require(C > 0, f"C is {C}, which is infeasible; it must be positive")
+    for name, value in (("eta", eta), ("ridge", ridge)):
+        _require(0 <= value < math.inf, f"{name} is {value}, but must be finite and not negative")
+    mined = callable(triplets) or _is_columns(triplets)
+    if not callable(triplets):  # so that a refusal comes before the model is touched
+        rows, order, feasible = _grouped(_as_rows(triplets), C, per_anchor, mined)
+    eta = eta if torch.is_grad_enabled() else 0.0
+    embed = partial(forward, model) if forward else model
+    linearised = _Linearisation(model, embed, views) if eta else None
+    z = linearised.z if linearised else embed(views)
+    _require(
+        isinstance(z, Tensor) and z.ndim == 2,
+        "the embeddings must be one tensor [m, d]; say how to get them with forward=",
+    )
+    if callable(triplets):
+        found = _as_rows(triplets(z.detach()), mined=True)
+        rows, order, feasible = _grouped(found, C, per_anchor, mined)
+    if not len(rows):
+        f = triplet_values(z, tuple(rows.T))
+        return f.sum(), DualSolution(f.detach(), f.detach(), math.nan, 0.0, "closed-form", 0.0)
+
+    rows = rows.to(z.device)
+    f = triplet_values(z, rows)
+    dual = _Dual(_to_host(f, "f"), feasible, eta, ridge * len(f))
+    if linearised:
+        solution = _solve(dual, linearised, f, rows, exact, tol)
+    else:
+        solution = replace(dual.certify(dual.best_response(dual.f), dual.f, "closed-form"), gap=0.0)
+    penalty = dual.lam * float(solution.alpha.square().sum()) + (
+        eta and eta * solution.step_norm**2
+    )
+    alpha, back = solution.alpha.to(f), order.argsort().to(f.device)
+    loss = (alpha * f).sum() - 0.5 * penalty  # α and K are constants, so its gradient is Σ α_i ∇f_i
+    return loss, replace(solution, alpha=alpha[back], f=f.detach()[back])
+
+
+def _grouped(rows: Tensor, C: float, per_anchor: bool, mined: bool) -> tuple[Tensor, Tensor, Any]:
+    """The rows with each group's together, the order that does that, and the constraints on α."""
+    groups, order = (rows[:, 0].cpu() * bool(per_anchor)).sort(stable=True)
+    sizes = groups.unique_consecutive(return_counts=True)[1].numpy()
+    if not len(sizes):
+        return rows, order, None
+    least = 1 / (len(sizes) * sizes.min())
+    return rows[order], order, _Feasible(max(C, least) if mined else C, sizes)
+
+
+def _solve(
+    dual: _Dual, linearised: _Linearisation, f: Tensor, rows: Tensor, exact: bool, tol: float
+) -> DualSolution:
+    weights = linearised.weights(f)
+    if not exact:
+        try:
+            K, M = linearised.kernel(f, rows, weights), _output_kernel(linearised.z, rows)
+            return _solve_matrix_free(dual, K, M, tol)
+        except _NoForwardMode as cause:
+            warnings.warn(f"using exact gradients for this model: {cause}", stacklevel=3)
+    with linearised.after.lent():
+        return dual.solve_exactly(f, weights)
+
+
+def svm_backward(
+    model: nn.Module, views: Any, triplets: Any, C: float, *, scale: float = 1.0, **options: Any
+) -> DualSolution:
+    """`svm_loss` with its options, and then the backward pass: add scale × Δ to `.grad`."""
+    _require(math.isfinite(scale), f"scale is {scale}, but must be finite")
+    with torch.enable_grad():
+        loss, solution = svm_loss(model, views, triplets, C, **options)
+        _require(loss.requires_grad, "the model's output has no gradient; is the model frozen?")
+        with torch.autocast(loss.device.type, enabled=False):
+            (scale * loss).backward()
+    return solution
+
+
+# ==================================================================================================
+# PART III. THE EXPERIMENT
+# ==================================================================================================
+
+# Settings (Section 4.2) ---------------------------------------------------------------------------
+
+PathLike = str | os.PathLike[str]
+LOSSES = tuple(_TABLE)
+SVMS = ("svm", "anchor-svm")
+METHODS = (*SVMS, *LOSSES, "uniform", "hardest", "none")
 CHANNELS = {  # mean and standard deviation of red, green and blue
     "cifar10": ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)),
     "stl10": ((0.4406, 0.4273, 0.3858), (0.2312, 0.2265, 0.2237)),
@@ -105,19 +1111,13 @@ QUICK = {
     "schedule": "cosine",
     "probe": "cached",
 }
-
-
-def _require(condition: object, message: str) -> None:
-    if not condition:
-        raise ValueError(message)
-
-
-def _require_feasible(n: int, C: float) -> None:
-    _require(
-        n * C >= 1 - 1e-12,
-        f"the dual is infeasible: {n} weights of at most C = {C:g} cannot sum to 1 (it needs "
-        f"nC >= 1); raise C to {1 / n:g} or more, or use more triplets",
-    )
+PAPER_DUAL = {"eta": 1.0, "ridge": 0.0}
+METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
+    "infonce": {"lr": 0.5, "schedule": "cosine"},
+    "sparsemax": {"lr": 0.4, "schedule": "cosine", "ridge": 0.0125},
+    "anchor-svm": {"lr": 0.4, "schedule": "cosine", "ridge": 0.0125, "eta": 0.3, "triplets": "all"},
+}
+QUICK_RATES = {"sparsemax": 0.1, "anchor-svm": 0.1}
 
 
 def _flag(default: Any, text: str, valid: str | tuple[str, ...] = "") -> Any:
@@ -138,20 +1138,12 @@ class Config:
     A default that depends on other fields is filled in, and all are checked, on construction.
     """
 
-    method: str = _flag("svm", "how the triplet weights alpha are chosen", METHODS)
-    triplets: int | str = _flag(
-        None, "triplets per batch, N or all (default: all for a loss, else 100, or 20 with --quick)"
-    )
-    dataset: str = _flag(
-        None,
-        "whose protocol to follow (default: cifar10; custom with --data; shapes with --quick)",
-        tuple(CHANNELS),
-    )
+    method: str = _flag("svm", "anchor-svm and sparsemax are ours, not the paper's", METHODS)
+    triplets: int | str = _flag(None, "N or all (default: all; 100 for svm and the controls)")
+    dataset: str = _flag(None, "protocol (default: cifar10; custom with --data)", tuple(CHANNELS))
     data: PathLike | None = _flag(None, "a folder or archive of images (default: download them)")
     size: int = _flag(None, "side of a view in pixels (default: 32; 64 for stl10)", "[8, 1024]")
-    fraction: float = _flag(
-        None, "share of training images to pretrain on (default: 1; 0.25 for cifar10)", "(0, 1]"
-    )
+    fraction: float = _flag(None, "share to pretrain on (default: 1; 0.25 for cifar10)", "(0, 1]")
     holdout: float = _flag(0.0, "share of training images held out for validation", "[0, 1)")
     strength: float = _flag(1.0, "strength of the augmentations; 0 turns them off", "[0, 2.5]")
     width: int = _flag(None, "channels of the ResNet's first stage (default: 64)", "[1, inf)")
@@ -159,25 +1151,19 @@ class Config:
     centre: bool = _flag(False, "subtract the batch mean before normalising; not in the paper")
     epochs: int = _flag(None, "pretraining epochs (default: 50)", "[1, inf)")
     batch_size: int = _flag(None, "images per batch, two views of each (default: 64)", "[2, inf)")
-    lr: float = _flag(None, "learning rate (default: 0.0075; 0.5 for infonce)", "[0, inf)")
-    schedule: str = _flag(
-        None, "learning-rate schedule (default: fixed; cosine for infonce)", ("fixed", "cosine")
-    )
+    lr: float = _flag(None, "learning rate (default: 0.0075; 0.5 infonce; 0.4 ours)", "[0, inf)")
+    schedule: str = _flag(None, "default: cosine for infonce and ours", ("fixed", "cosine"))
     momentum: float = _flag(0.9, "SGD momentum", "[0, 1)")
     weight_decay: float = _flag(1e-4, "SGD weight decay", "[0, inf)")
-    C: float = _flag(0.15, "cap on each alpha, for svm and hardest; 1 is no cap", "(0, inf)")
+    C: float = _flag(0.15, "cap on each alpha, for the SVMs and hardest; 1 is no cap", "(0, inf)")
+    eta: float = _flag(None, "weight of the kernel (default: 1; 0.3 for anchor-svm)", "[0, inf)")
+    ridge: float = _flag(None, "mean slack (default: 0; 0.0125 for ours)", "[0, inf)")
     exact: bool = _flag(False, "solve the SVM the paper's way: per-triplet gradients and CVXOPT")
     tol: float = _flag(0.1, "bound on the fast SVM step's relative error", "(0, inf)")
     tau: float = _flag(0.07, "temperature of infonce, dcl and soft-triplet", "(0, inf)")
-    eps: float = _flag(
-        None, "epsilon of Table 1 (default: 1 for infonce; 0.2 as a margin)", "[0, inf)"
-    )
+    eps: float = _flag(None, "Table 1's (default: 1 for infonce; 0.2 as a margin)", "[0, inf)")
     c: float = _flag(4.0, "slope of modified-triplet's sigmoid", "(0, inf)")
-    probe: str = _flag(
-        None,
-        "the paper's probe, or a faster one on features computed once (default: augmented)",
-        ("augmented", "cached"),
-    )
+    probe: str = _flag(None, "cached is faster (default: the paper's)", ("augmented", "cached"))
     probe_epochs: int = _flag(50, "epochs of the linear probe", "[1, inf)")
     bfloat16: bool = _flag(False, "pretrain under bfloat16 autocast")
     seed: int = _flag(0, "seed of the weights, views and triplets", "[0, 4294967295]")
@@ -188,7 +1174,7 @@ class Config:
     def __post_init__(self) -> None:
         if self.dataset is None:
             self.dataset = "custom" if self.data else "shapes" if self.quick else "cifar10"
-        defaults = {
+        defaults: dict[str, Any] = {
             "triplets": "all" if self.method in LOSSES else 20 if self.quick else 100,
             "size": 64 if self.dataset == "stl10" else 32,
             "fraction": 0.25 if self.dataset == "cifar10" else 1.0,
@@ -196,11 +1182,14 @@ class Config:
             "stem_stride": 1,
             "epochs": 50,
             "batch_size": 64,
-            "lr": 0.5 if self.method == "infonce" else 0.0075,
-            "schedule": "cosine" if self.method == "infonce" else "fixed",
+            "lr": 0.0075,
+            "schedule": "fixed",
             "eps": DEFAULT_EPS.get(self.method, 0.0),
             "probe": "augmented",
-        } | (QUICK if self.quick else {})
+        }
+        defaults |= PAPER_DUAL | METHOD_DEFAULTS.get(self.method, {})
+        if self.quick:
+            defaults |= QUICK | {"lr": QUICK_RATES.get(self.method, QUICK["lr"])}
         for f in fields(self):
             value, valid = getattr(self, f.name), f.metadata["valid"]
             value = defaults.get(f.name, f.default) if value is None else value
@@ -212,7 +1201,7 @@ class Config:
                 fits = isinstance(value, kind) and _within(float(value), valid)
                 _require(fits, f"{must} a {noun}number in {valid}")
             if f.type in (int, float, bool, str):  # plain values, so that checkpoints load safely
-                value = f.type(value)  # type: ignore[arg-type]
+                value = f.type(value)
             setattr(self, f.name, os.fspath(value) if isinstance(value, os.PathLike) else value)
 
         if self.triplets != "all":
@@ -223,8 +1212,9 @@ class Config:
                 f"the triplets in a batch of {self.batch_size}",
             )
             self.triplets = int(self.triplets)
-        if self.method in ("svm", "hardest"):
-            _require_feasible(self.n, self.C)
+        if self.method in (*SVMS, "hardest"):  # a sample is apt to leave some anchor one triplet
+            sampled = self.per_anchor and self.triplets != "all"
+            _Feasible(self.C, [1] * min(self.n, 2 * self.batch_size) if sampled else [self.n])
         _require(self.data != "", "--data is empty; give a folder or archive of images")
         _require(self.data or self.dataset != "custom", "--dataset custom needs --data PATH")
 
@@ -232,6 +1222,10 @@ class Config:
     def n(self) -> int:
         """The number of triplets in a step."""
         return _count_triplets(self.batch_size) if self.triplets == "all" else int(self.triplets)
+
+    @property
+    def per_anchor(self) -> bool:
+        return self.method == "anchor-svm"
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -242,7 +1236,7 @@ class Config:
     @property
     def chosen(self) -> dict[str, Any]:
         """The settings less those at a constant default, so that a new field renames no folder."""
-        return {k: v for k, v in self.settings.items() if v != getattr(Config, k)}
+        return {k: v for k, v in self.settings.items() if v != (vars(Config) | PAPER_DUAL)[k]}
 
     @property
     def folder(self) -> Path:
@@ -252,352 +1246,11 @@ class Config:
         return Path(self.out or Path("runs", name)).expanduser()
 
 
-def _count_triplets(batch_size: int) -> int:
-    return 2 * batch_size * (2 * batch_size - 2)
-
-
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-# ==================================================================================================
-# Files and messages
-# ==================================================================================================
-
-
-def _save(path: Path, content: dict[str, Any]) -> None:
-    """Write JSON or tensors atomically: `path` holds the old content or the new, never a part."""
-    content = {"format_version": FORMAT_VERSION, **content}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with open(partial, "wb") as file:
-            if path.suffix == ".json":
-                file.write(json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
-            else:
-                torch.save(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch wraps a failed write in a RuntimeError
-        raise OSError(
-            f"cannot write {str(path)!r} ({error.__context__ or error}); earlier files are intact, "
-            "so free some disk space or fix the permissions, and run the same command again"
-        ) from error
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _load(path: Path, *keys: str) -> dict[str, Any]:
-    """Read what `_save` wrote, which must have `keys`, without running any code from the file."""
-    try:
-        if path.suffix == ".json":
-            content = json.loads(path.read_bytes())
-        else:
-            with zipfile.ZipFile(path) as archive:  # torch.load does not check its own checksums
-                _require(archive.testzip() is None, "bad checksum")
-            content = torch.load(path, map_location="cpu", weights_only=True)
-        newer = content["format_version"] > FORMAT_VERSION
-        _require(newer or all(key in content for key in keys), "incomplete")
-    except Exception as error:  # a damaged file can raise nearly anything
-        raise ValueError(
-            f"{str(path)!r} is damaged, or was not written by this program; restore it from a "
-            "copy, move it away, or choose another --out"
-        ) from error
-    _require(not newer, f"{str(path)!r} is from a newer release; upgrade ocsvm_contrastive")
-    return content
-
-
-def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ocsvm_contrastive")
-
-
-def _say(message: str) -> None:
-    print(("\r\033[K" if sys.stderr.isatty() else "") + message, file=sys.stderr, flush=True)
-
-
-def _some(names: Sequence[object]) -> str:
-    """The first few names, quoted."""
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ", ".join(repr(str(name)) for name in names[:5]) + more
-
-
-def _progress(steps: range, label: str, later: int = 0) -> Iterator[int]:
-    """Iterate under a bar whose time left includes `later` more steps. Logs get a line a minute."""
-    start = shown = time.monotonic()
-    terminal = sys.stderr.isatty()
-    for done, step in enumerate(steps, 1):
-        yield step
-        if (now := time.monotonic()) - shown > (0.2 if terminal else 60):
-            left = timedelta(seconds=round((now - start) / done * (len(steps) - done + later)))
-            bar = f"{label} [{'#' * (20 * done // len(steps)):20}] {done}/{len(steps)}, {left} left"
-            print(f"\r\033[K{bar}" if terminal else f"{bar}\n", end="", file=sys.stderr, flush=True)
-            shown = now
-
-
-# ==================================================================================================
-# Data
-# ==================================================================================================
-
-OFFICIAL = {"cifar10": CIFAR10, "stl10": STL10}
-IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
-IMAGE_SUFFIXES = {  # HEIC cannot be decoded, and is listed so that it is named rather than skipped
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
-    *(".ppm", ".pgm", ".pbm", ".jp2", ".avif", ".heic", ".heif"),
-}
-LITTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")  # name prefixes
-TRAIN_NAMES = ("train", "training")
-TEST_NAMES = ("test", "testing", "val", "valid", "validation")  # in order of preference
-
-Tree = dict[Path, tuple[str, ...]]  # each file, with the folders above it, outermost first
-
-
-@dataclass(frozen=True)
-class Images:
-    """A data set in memory. Without labels, `classes` and `test` are empty and labels are -1."""
-
-    train: Tensor  # uint8 [N, 3, size, size]
-    test: Tensor
-    train_labels: Tensor  # int64 [N], indices into classes
-    test_labels: Tensor
-    classes: list[str]
-    notes: list[str] = field(default_factory=list)  # what was assumed or left out while reading
-
-    def checksum(self) -> str:
-        digest = hashlib.sha256()
-        for tensor in (self.train, self.test, self.train_labels, self.test_labels):
-            digest.update(tensor.contiguous().numpy().data)
-        return digest.hexdigest()
-
-
-def load_images(path: PathLike, size: int = 32) -> Images:
-    """Read a folder, zip or tar of images, cropped to squares of `size` pixels. Cached on disk.
-
-    It may hold train/ with test/ or val/, class folders alone, unlabelled images, or CIFAR-10 or
-    STL-10 in their official layouts.
-    """
-    path = _existing(path)
-    _require(isinstance(size, int) and size > 0, f"size is {size!r}, not a number of pixels")
-    files: Tree = _walk(path) if path.is_dir() else {path: ()}
-    stats = ((str(file), file.stat() if file.exists() else file.lstat()) for file in files)
-    stamp = _digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
-    cached = _cache() / f"images-{_digest([str(path), size, __version__])[:16]}.pt"
-    try:
-        entry = _load(cached, "stamp", "images")
-        _require(entry["stamp"] == stamp, "the files have changed")
-        images = Images(**entry["images"])
-    except ValueError:
-        _say(f"reading {str(path)!r}")
-        images = _read_tree(files, path, size) if path.is_dir() else _read_archive(path, size)
-        _save(cached, {"stamp": stamp, "images": vars(images)})
-    for note in images.notes:
-        _say(f"note: {note}")
-    return images
-
-
-def _existing(path: PathLike) -> Path:
-    found = Path(path).expanduser().resolve()
-    _require(found.exists(), f"{str(path)!r} does not exist; give a folder or archive of images")
-    return found
-
-
-def _walk(folder: Path, above: tuple[str, ...] = (), seen: tuple[Path, ...] = ()) -> Tree:
-    """Every file under `folder` but system litter, in the same order on any file system."""
-    tree: Tree = {}
-    if (real := folder.resolve()) not in seen:  # links are followed, but not round a loop
-        entries = [(unicodedata.normalize("NFC", entry.name), entry) for entry in folder.iterdir()]
-        for name, entry in sorted(entries):
-            if name.startswith(LITTER):
-                continue
-            if entry.is_dir():
-                tree |= _walk(entry, (*above, name), (*seen, real))
-            else:
-                tree[entry] = above
-    return tree
-
-
-def _read_archive(path: Path, size: int) -> Images:
-    _cache().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="unpacked-", dir=_cache()) as scratch:
-        room = shutil.disk_usage(scratch).free
-        too_large = f"it would fill the disk of {str(_cache())!r}"
-        try:
-            if tarfile.is_tarfile(path):
-                with tarfile.open(path) as tar:
-                    _require(sum(m.size for m in tar) < room, too_large)
-                    tar.extractall(scratch, filter="data")
-                    tar.fileobj.seek(tar.offset)  # tarfile takes a cut between files for the end
-                    _require(tar.fileobj.read(2**20).startswith(bytes(512)), "it is cut short")
-            else:
-                with zipfile.ZipFile(path) as zipped:
-                    _require(sum(m.file_size for m in zipped.infolist()) < room, too_large)
-                    for member in zipped.infolist():  # macOS writes UTF-8 without declaring it
-                        with contextlib.suppress(UnicodeError):
-                            member.filename = member.filename.encode("cp437").decode()
-                        zipped.extract(member, scratch)
-        except Exception as error:  # each compression library has errors of its own
-            raise ValueError(
-                f"cannot unpack {str(path)!r} ({error}); give a whole zip or tar, or a folder"
-            ) from error
-        return _read_tree(_walk(Path(scratch)), Path(scratch), size)
-
-
-def _read_tree(files: Tree, root: Path, size: int) -> Images:
-    folders = {folder.name: folder for folder in {file.parent for file in files}}
-    official = {k: folders[v.base_folder] for k, v in OFFICIAL.items() if v.base_folder in folders}
-    _require(len(official) < 2, "the folder holds CIFAR-10 and STL-10; choose one with --dataset")
-    for name, folder in official.items():
-        return _read_official(name, folder.parent, size)
-
-    pictures = {file: up for file, up in files.items() if file.suffix.lower() in IMAGE_SUFFIXES}
-    _require(pictures, f"found no images; give files ending in {' '.join(sorted(IMAGE_SUFFIXES))}")
-    train, test, notes = _split(pictures)
-    if unused := [f.relative_to(root) for f in files if f not in train and f not in test]:
-        notes.append(f"left out, as not images or not in a class of a split: {_some(unused)}")
-    classes = sorted(set(train.values()) - {""})
-    unseen = sorted(set(test.values()) - set(classes))
-    _require(not unseen, f"classes with no training images: {_some(unseen)}; add or rename them")
-    if untested := sorted(set(classes) - set(test.values())):
-        notes.append(f"classes with no test images: {_some(untested)}")
-
-    order = [*train, *test]
-    pixels, unreadable = _allocate(len(order), size), []
-    for i in _progress(range(len(order)), "decoding"):
-        try:
-            with Image.open(order[i], formats=IMAGE_FORMATS) as image:
-                pixels[i] = _decode(image, size)
-        except Exception as error:  # each of Pillow's decoders has errors of its own
-            unreadable.append(f"{order[i].relative_to(root)}: {error}".replace(f"{root}/", ""))
-    _require(not unreadable, f"unreadable images: {_some(unreadable)}; convert or remove them")
-    index = {name: i for i, name in enumerate(classes)}
-    labels = torch.tensor([index.get(name, -1) for name in (train | test).values()])
-    x, n = torch.from_numpy(pixels), len(train)
-    return Images(x[:n], x[n:], labels[:n], labels[n:], classes, notes)
-
-
-def _split(tree: Tree) -> tuple[dict[Path, str], dict[Path, str], list[str]]:
-    """The class of each training and test image ("" without labels), and notes for the user."""
-
-    def under(names: Sequence[str]) -> Tree:
-        return {f: up[depth + 1 :] for f, up in tree.items() if top[f].casefold() in names}
-
-    def classes(part: Tree, level: int) -> dict[Path, str]:
-        return {file: up[level] for file, up in part.items() if len(up) > level}
-
-    def wrappers(part: Tree) -> int:
-        """How many folders wrap the images, leaving aside stray ones such as a preview."""
-        level = 0
-        while len(set(classes(part, level).values())) == 1:
-            if 2 * len(classes(part, level)) <= len(part):
-                break
-            level += 1
-        return level
-
-    depth = wrappers(tree)
-    top = dict.fromkeys(tree, "") | classes(tree, depth)
-    training, tests = under(TRAIN_NAMES), [under([name]) for name in TEST_NAMES]
-    if not (training and (any(tests) or classes(training, 0))):  # "train" can be a class, too
-        training, tests = tree, []
-    level = wrappers(training)
-    train = classes(training, level)
-    if 2 * len(train) <= len(training):
-        return dict.fromkeys(training, ""), {}, ["no class folders: there will be no probe"]
-    for part in tests:
-        if test := classes(part, level):
-            return train, test, []
-
-    members: dict[str, list[Path]] = {}
-    for file, name in train.items():
-        members.setdefault(name, []).append(file)
-    random, test = np.random.RandomState(0), {}
-    for group in members.values():
-        for i in sorted(random.permutation(len(group))[: (len(group) + 3) // 5]):
-            test[group[i]] = train.pop(group[i])
-    return train, test, ["no labelled test/ or val/: a fixed 20% of each class is the test set"]
-
-
-def _allocate(count: int, size: int) -> NDArray[np.uint8]:
-    _require(
-        count * 3 * size**2 <= MAX_BYTES,
-        f"{count} images of {size} px exceed the memory limit of {MAX_BYTES >> 30} GiB; "
-        "lower --size or use fewer images",
-    )
-    return np.empty((count, 3, size, size), np.uint8)
-
-
-def _decode(image: Image.Image, size: int) -> NDArray[np.uint8]:
-    """The upright central square in 8-bit RGB, [3, size, size]. Transparency becomes white."""
-    image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes faster at a reduced scale
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
-        grey = np.asarray(image) / np.float32(1 if image.mode == "F" else 65535)
-        _require(grey.min() >= 0 and grey.max() <= 1, "values are neither 16-bit nor in [0, 1]")
-        image = Image.fromarray(np.rint(255 * grey).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(ImageOps.fit(image.convert("RGB"), (size, size))).transpose(2, 0, 1)
-
-
-def _read_official(name: str, root: Path, size: int, download: bool = False) -> Images:
-    """CIFAR-10 or STL-10 through torchvision, which verifies each file before it unpickles any."""
-    source = OFFICIAL[name]
-    if download and not (root / source.base_folder).exists():
-        extra = " (its 2.8 GB of unlabelled images go unused)" if source is STL10 else ""
-        _say(f"downloading {name}{extra} to {str(root)!r}")
-    try:
-        splits = (True, False) if source is CIFAR10 else ("train", "test")
-        sets = [source(root, split, download=download) for split in splits]
-    except Exception as error:  # from the network, the archive or a checksum
-        raise ValueError(
-            f"{name} is missing or damaged in {str(root)!r} ({type(error).__name__}); download "
-            f"{source.url} by hand and give that file to --data"
-        ) from error
-    pixels, labels = [], []
-    for part in sets:
-        pixels.append(_allocate(len(part), size))
-        for i, (image, _) in enumerate(part):
-            pixels[-1][i] = _decode(image, size)
-        labels.append(torch.tensor(part.targets if source is CIFAR10 else part.labels).long())
-    train, test = map(torch.from_numpy, pixels)
-    return Images(train, test, labels[0], labels[1], list(sets[0].classes))
-
-
-def _shapes(size: int, train: int = 2048, test: int = 1024) -> Images:
-    """Noisy wallpapers of one of four shapes, at a random scale, offset, angle and brightness."""
-    random, count = np.random.RandomState(0), train + test
-    pixels, labels = _allocate(count, size), torch.arange(count) % 4
-    y, x = np.mgrid[:size, :size] / size
-    for i in range(count):
-        tiles, angle, du, dv, light = random.uniform([3, -0.2, 0, 0, 0.1], [4, 0.2, 1, 1, 0.5])
-        u = np.abs((tiles * (x * np.cos(angle) - y * np.sin(angle)) + du) % 1 - 0.5)
-        v = np.abs((tiles * (x * np.sin(angle) + y * np.cos(angle)) + dv) % 1 - 0.5)
-        inside = {  # positive within the shape; (u, v) is the offset from the centre of a tile
-            "disc": 0.3 - np.hypot(u, v),
-            "cross": 0.1 - np.abs(u - v),
-            "bar": 0.15 - v,
-            "post": 0.15 - u,
-        }
-        ink = (0.5 + [*inside.values()][i % 4] * size / tiles).clip(0, 1)
-        pixels[i] = 255 * (light + 0.4 * ink + 0.1 * random.randn(3, size, size)).clip(0, 1)
-    images = torch.from_numpy(pixels)
-    return Images(images[:train], images[train:], labels[:train], labels[train:], [*inside])
-
-
-def _dataset(config: Config) -> Images:
-    stored = config.size * 3 // 2 if config.dataset == "stl10" else config.size  # 64 is cut from 96
-    source = OFFICIAL.get(config.dataset)
-    if config.data:
-        path = _existing(config.data)
-        inner = path / source.base_folder if source else path  # as in a torchvision root
-        return load_images(inner if inner.is_dir() else path, stored)
-    if source:
-        return _read_official(config.dataset, _cache(), stored, download=True)
-    return _shapes(stored)
-
-
-# ==================================================================================================
-# Views
-# ==================================================================================================
+# Views --------------------------------------------------------------------------------------------
 
 
 def _augment(images: Tensor, size: int, strength: float = 1.0) -> Tensor:
@@ -606,16 +1259,18 @@ def _augment(images: Tensor, size: int, strength: float = 1.0) -> Tensor:
     At strength 1: a crop of area 0.2–1, a flip, colour jitter (0.4, 0.4, 0.4, 0.1) in a random
     order with probability 0.8, and grey with probability 0.2. All are drawn per image.
     """
-    x = _crop_and_flip(images, size, min_area=0.2**strength, flip=0.5 * min(strength, 1))
+    boxes = _crop_boxes(images, min_area=0.2**strength)
+    flips = torch.rand(len(images), device=images.device) < 0.5 * min(strength, 1)
+    x = _crop_and_flip(images, boxes, flips, size)
     u = torch.rand(len(x), 10, device=x.device)
     amounts = (2 * u[:, :4] - 1) * strength * (u[:, 4:5] < 0.8)
     x = _jitter(x, 1 + 0.4 * amounts[:, :3], 0.1 * amounts[:, 3], order=u[:, 5:9].argsort(1))
     return torch.where(u[:, 9].view(-1, 1, 1, 1) < 0.2 * strength, _grey(x), x)
 
 
-def _crop_and_flip(images: Tensor, size: int, min_area: float, flip: float = 0.5) -> Tensor:
-    x = _resized_crop(images / 255, _crop_boxes(images, min_area), size)
-    return torch.where(torch.rand(len(x), 1, 1, 1, device=x.device) < flip, x.flip(3), x)
+def _crop_and_flip(images: Tensor, boxes: Tensor, flips: Tensor, size: int) -> Tensor:
+    x = _resized_crop(images / 255, boxes, size)
+    return torch.where(flips.view(-1, 1, 1, 1), x.flip(3), x)
 
 
 def _crop_boxes(images: Tensor, min_area: float) -> Tensor:
@@ -674,9 +1329,7 @@ def _grey(x: Tensor) -> Tensor:
     return 0.2989 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]
 
 
-# ==================================================================================================
-# Encoder
-# ==================================================================================================
+# ResNet-18 ----------------------------------------------------------------------------------------
 
 
 class Encoder(nn.Module):
@@ -716,8 +1369,12 @@ class Encoder(nn.Module):
         self.register_buffer("running_centre", torch.zeros(128))
         # Channels-last is faster, but in it the CPU backward of a strided 1×1 convolution corrupts
         # memory when there are only a few channels (seen in torch 2.11 and 2.14).
-        self.layout = torch.channels_last if config.width >= 16 else torch.contiguous_format
+        self.channels_last = config.width >= 16
         self.to(memory_format=self.layout)
+
+    @property
+    def layout(self) -> torch.memory_format:  # not stored, since a memory format cannot be pickled
+        return torch.channels_last if self.channels_last else torch.contiguous_format
 
     def features(self, images: Tensor) -> Tensor:
         """The backbone's output, [N, 8 × width], which the probe sees."""
@@ -734,649 +1391,32 @@ class Encoder(nn.Module):
         return F.normalize(z, dim=1)
 
 
-# ==================================================================================================
-# Triplets and losses (Section 3.1)
-# ==================================================================================================
-
-
-def sample_triplets(
-    batch_size: int, n: int | None = None, *, device: torch.device | str | None = None
-) -> Tensor:
-    """n rows of (anchor, positive, negative), uniformly without replacement; all if n is None.
-
-    They index 2B views, of which i and i + B come from one image. There are 2B(2B − 2) in all.
-    """
-    B, total = batch_size, _count_triplets(batch_size)
-    _require(isinstance(B, numbers.Integral) and B >= 2, f"batch_size is {B!r}; use 2 or more")
-    if n is None:
-        index = torch.arange(total, device=device)
-    else:
-        fits = isinstance(n, numbers.Integral) and 1 <= n <= total
-        _require(fits, f"n is {n!r}, but a batch of {B} has from 1 to {total} triplets")
-        index = torch.randperm(total, device=device)[:n]
-    anchor, rank = index // (2 * B - 2), index % (2 * B - 2)
-    image = rank % (B - 1)
-    negative = image + (image >= anchor % B) + B * (rank // (B - 1))  # skip the anchor's own image
-    return torch.stack([anchor, (anchor + B) % (2 * B), negative], 1)
-
-
-def triplet_values(z: Tensor, triplets: Tensor) -> Tensor:
-    """f = ½(‖z⁺ − z‖² − ‖z⁻ − z‖²) for embeddings [m, d] and triplets [n, 3] -> [n].
-
-    z is used as given. The result is float32 or wider, whatever the precision of z.
-    """
-    _require(isinstance(z, Tensor) and z.ndim == 2, "the embeddings must be one tensor [m, d]")
-    triplets = _as_triplets(triplets, len(z)).to(z.device)
-    dtype, (m, d) = torch.promote_types(z.dtype, torch.float32), z.shape
-    z = z.double()  # f is a small difference of large terms, and TF32 and autocast spare float64
-    if len(triplets) * d <= m * m:
-        anchor, positive, negative = (z.index_select(0, i) for i in triplets.T)
-        f = 0.5 * ((positive - anchor).square() - (negative - anchor).square()).sum(1)
-    else:  # many triplets: look them up among the m² inner products
-        z = z - z.detach().mean(0)
-        half = (0.5 * z.square().sum(1) - z @ z.T).flatten()  # ½‖z_j − z_i‖² − ½‖z_i‖² at (i, j)
-        a, p, n = triplets.T
-        f = half.index_select(0, a * m + p) - half.index_select(0, a * m + n)
-    return f.to(dtype)
-
-
-def _as_triplets(triplets: Any, m: int) -> Tensor:
-    t = torch.as_tensor(triplets)
-    _require(
-        t.ndim == 2 and t.shape[1] == 3 and len(t) and not t.is_floating_point(),
-        f"triplets must be integers of shape [n, 3] with n >= 1, not {t.dtype} {list(t.shape)}",
-    )
-    if t.is_cpu:
-        _require(int(t.min()) >= 0 and int(t.max()) < m, "triplets must index the views, from 0")
-    else:  # reading the answer would make the host wait for the device
-        torch._assert_async(((t >= 0) & (t < m)).all(), "triplets must index the views, from 0")
-    return t.long()
-
-
-def contrastive_loss(
-    name: str,
-    z: Tensor,
-    triplets: Tensor,
-    tau: float = 0.07,
-    eps: float | None = None,
-    c: float = 4.0,
-) -> Tensor:
-    """Σ_anchors φ(Σ_negatives ψ(f)), over the anchors that appear in `triplets`."""
-    f = triplet_values(z, triplets)
-    return _loss(name, f, torch.as_tensor(triplets, device=f.device)[:, 0], tau, eps, c)
-
-
-def _loss(name: str, f: Tensor, anchors: Tensor, tau: float, eps: float | None, c: float) -> Tensor:
-    tau, eps = _loss_parameters(name, tau, eps, c)
-    log_sum, negatives = _per_anchor(f / tau, anchors)  # log Σ exp(f/τ)
-    match name:
-        case "infonce":  # φ = τ log(ε + x), ψ = exp(x/τ)
-            terms = tau * _log_add(eps, log_sum) / negatives
-        case "dcl" | "mine":  # φ = τ log x, ψ = exp(x/τ); MINE has τ = 1
-            terms = tau * log_sum / negatives
-        case "soft-triplet":  # φ = τ log(1 + x), ψ = exp(x/τ + ε)
-            terms = tau * _log_add(1, log_sum + eps) / negatives
-        case "tuplet":  # φ = log(1 + x), ψ = exp(x)
-            terms = _log_add(1, log_sum) / negatives
-        case "triplet":  # φ = x, ψ = max(x + ε, 0)
-            terms = (f + eps).relu()
-        case "lifted":  # φ = max(log x, 0)², ψ = exp(x + ε)
-            terms = (log_sum + eps).relu().square() / negatives
-        case "modified-triplet":  # φ = x, ψ = sigmoid(cx)
-            terms = (c * f).sigmoid()
-        case _:  # triplet-contrastive: φ = ψ = x
-            terms = f
-    return terms.sum()  # an anchor's φ is shared out among its triplets, so empty anchors add 0
-
-
-def coefficients(
-    name: str,
-    f: Tensor,
-    anchors: Tensor,
-    tau: float = 0.07,
-    eps: float | None = None,
-    c: float = 4.0,
-) -> Tensor:
-    """Table 1: the α = φ′ψ′ for which the loss's gradient is Σ α_i ∇f_i (Eq. 1). [n] -> [n]"""
-    tau, eps = _loss_parameters(name, tau, eps, c)
-    f = torch.as_tensor(f)
-    f = f.to(torch.promote_types(f.dtype, torch.float32))
-    anchors = torch.as_tensor(anchors, device=f.device)
-    _require(f.ndim == 1 and f.shape == anchors.shape, "f and anchors must both have shape [n]")
-    log_sum, _ = _per_anchor(f / tau, anchors)
-    match name:
-        case "infonce":  # exp(f/τ) / (ε + Σ exp(f/τ))
-            return (f / tau - _log_add(eps, log_sum)).exp()
-        case "dcl" | "mine":  # exp(f/τ) / Σ exp(f/τ)
-            return (f / tau - log_sum).exp()
-        case "soft-triplet":  # exp(f/τ) / (exp(−ε) + Σ exp(f/τ))
-            return (f / tau + eps - _log_add(1, log_sum + eps)).exp()
-        case "tuplet":  # exp(f) / (1 + Σ exp(f))
-            return (f - _log_add(1, log_sum)).exp()
-        case "triplet":  # 1{f + ε > 0}
-            return (f + eps > 0).to(f.dtype)
-        case "lifted":  # 1{β > 0} 2β exp(f) / Σ exp(f), with β = log Σ exp(f + ε)
-            return 2 * (log_sum + eps).relu() * (f - log_sum).exp()
-        case "modified-triplet":  # c σ(cf) (1 − σ(cf))
-            return c * (c * f).sigmoid() * (-c * f).sigmoid()
-        case _:  # triplet-contrastive: constant
-            return torch.ones_like(f)
-
-
-def _loss_parameters(name: str, tau: float, eps: float | None, c: float) -> tuple[float, float]:
-    """The loss's τ (1 if it has none) and ε."""
-    _require(name in LOSSES, f"unknown loss {name!r}; choose from {', '.join(LOSSES)}")
-    eps = DEFAULT_EPS.get(name, 0.0) if eps is None else eps
-    _require(0 < tau < math.inf and 0 < c < math.inf, f"tau ({tau}) and c ({c}) must be positive")
-    _require(math.isfinite(eps), f"eps is {eps}, but must be finite")
-    _require(eps >= 0 or name != "infonce", f"eps is {eps}, but infonce needs eps >= 0")
-    return (tau if name in ("infonce", "dcl", "soft-triplet") else 1.0), eps
-
-
-def _per_anchor(x: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
-    """For each triplet, log Σ exp(x) over the triplets of its anchor, and their number."""
-    group = torch.searchsorted(anchors.sort().values, anchors.contiguous())  # labels below n
-
-    def total(values: Tensor) -> Tensor:
-        return torch.zeros_like(values).index_add(0, group, values).index_select(0, group)
-
-    top = x.detach().scatter_reduce(0, group, x.detach(), "amax", include_self=False)[group]
-    return top + total((x - top).exp()).log(), total(torch.ones_like(x))
-
-
-def _log_add(constant: float, log_x: Tensor) -> Tensor:
-    """log(constant + x), from log x."""
-    return torch.logaddexp(log_x, torch.full_like(log_x, constant).log())
-
-
-# ==================================================================================================
-# Gradients and kernel (Definition 1)
-# ==================================================================================================
-
-
-class _NotFinite(ValueError):
-    """NaN or infinity where numbers were needed. In training it means that the run diverged."""
-
-
-class _NoForwardMode(Exception):
-    """The model cannot give products with K, so its per-triplet gradients are needed."""
-
-
-class _Linearisation:
-    """One forward pass, and the Jacobian J = ∂f/∂ω at it (Eq. 5), whose rows are the ∇f_i.
-
-    Train-mode BatchNorm couples the views, so each ∇f_i runs through the whole batch. Everything
-    here shares that pass's batch statistics and dropout masks. The model's buffers advance once
-    if `advance` is set, and otherwise stay as they are.
-    """
-
-    def __init__(self, model: nn.Module, views: Any, triplets: Tensor, advance: bool) -> None:
-        self.model, self.views = model, views
-        if isinstance(model, nn.parallel.DistributedDataParallel):
-            self.model = model.module  # a replay must not wait for the other ranks
-        self.weights = [p for p in model.parameters() if p.requires_grad]
-        _require(self.weights, "the model has no trainable parameters; unfreeze some")
-        self.buffers = {buffer: buffer.clone() for buffer in model.buffers()}
-        stores: list[Any] = [s for m in model.modules() for s in (m._parameters, m._buffers)]
-        self.slots = [(store, name, tensor) for store in stores for name, tensor in store.items()]
-        self.gpus = list({p.device for p in self.weights if p.is_cuda})
-        self.random = torch.get_rng_state(), [torch.cuda.get_rng_state(g) for g in self.gpus]
-        self.first = _Shortcuts()
-        with torch.enable_grad(), contextlib.nullcontext() if advance else self._stand_ins({}):
-            with self.first, sdpa_kernel(SDPBackend.MATH):  # fused attention has no forward mode
-                self.z = (model if advance else self.model)(views)
-            self.f = triplet_values(self.z, triplets)
-        _require(self.f.requires_grad, "the model's output does not depend on its parameters")
-        self.triplets = torch.as_tensor(triplets).long()
-
-    @contextlib.contextmanager
-    def _stand_ins(self, weights: dict[Tensor, Tensor]) -> Iterator[None]:
-        """Lend the model stand-ins for `weights`, and copies of the buffers that it first had.
-
-        torch.func.functional_call would leave its stand-ins in a layer that is registered twice.
-        """
-        stand_ins = weights | {buffer: first.clone() for buffer, first in self.buffers.items()}
-        own = [store[name] for store, name, _ in self.slots]
-        try:
-            for store, name, tensor in self.slots:
-                store[name] = stand_ins.get(tensor, tensor)
-            yield
-        finally:
-            for (store, name, _), tensor in zip(self.slots, own, strict=True):
-                store[name] = tensor
-
-    def pull(self, v: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """The gradient of v·f with respect to `inputs`: one backward pass."""
-        # Stand-ins, because gradient checkpointing runs layers again during a backward pass.
-        with torch.autocast(self.f.device.type, enabled=False), self._stand_ins({}):
-            return torch.autograd.grad(self.f, inputs, v, retain_graph=True, materialize_grads=True)
-
-    def gradients(self) -> Tensor:
-        """J, [n, p]. Rows are filled one at a time, so it needs little memory beyond its own."""
-        weights, n = self.weights, len(self.f)
-        _require_room(n, weights, self.f.device)
-        J = self.f.new_empty(n, sum(p.numel() for p in weights))
-        for i in range(n):
-            one = (torch.arange(n, device=J.device) == i).to(J.dtype)
-            torch.cat([g.flatten() for g in self.pull(one, weights)], out=J[i])
-        return J
-
-    def product(self, v: Tensor) -> Tensor:
-        """Kv = J(Jᵀv), by a backward pass and a forward-mode replay of the forward pass."""
-        dz, *step = self.pull(v, [self.z, *self.weights])
-        with torch.random.fork_rng(self.gpus), torch.no_grad(), forward_ad.dual_level():
-            torch.set_rng_state(self.random[0])
-            for gpu, state in zip(self.gpus, self.random[1], strict=True):
-                torch.cuda.set_rng_state(state, gpu)
-            with warnings.catch_warnings(action="ignore"):  # torch's set-up warns of its own JIT
-                duals = map(forward_ad.make_dual, self.weights, step)
-                stand_ins = self._stand_ins(dict(zip(self.weights, duals, strict=True)))
-            try:
-                with stand_ins, _Shortcuts(replay=self.first), sdpa_kernel(SDPBackend.MATH):
-                    z = self.model(self.views)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # most often a layer with no forward-mode rule
-                raise _NoForwardMode(str(error).partition("\n")[0]) from error
-            Kv = _tangent(triplet_values(z, self.triplets))
-            z, z_dot = forward_ad.unpack_dual(z)
-        if Kv is None or z_dot is None:
-            raise _NoForwardMode("its output carries no forward-mode derivative")
-        # The replay must be the same function, with the same derivative: v·Kv = ‖Jᵀv‖². A model
-        # that draws from NumPy, say, or reuses its weights under no_grad, would give a wrong K.
-        square = torch.nn.utils.get_total_norm(step).square()
-        drifted = (z - self.z.detach()).norm() > 0.02 * z.norm()
-        if drifted | (((v * Kv).sum() - square).abs() > 0.02 * dz.norm() * z_dot.norm()):
-            raise _NoForwardMode("a second forward pass does not agree with the first")
-        return Kv
-
-
-class _Shortcuts(TorchFunctionMode):
-    """Quicker forward-mode rules for two layers. All others use torch's own.
-
-    Without `replay` it only records each convolution, whose tensors autograd mostly keeps anyway.
-    """
-
-    def __init__(self, replay: "_Shortcuts | None" = None) -> None:
-        self.recorded: list[tuple[Tensor, Tensor, tuple[int, int]]] = []
-        self.replay = replay and iter(replay.recorded)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is F.conv2d and len(args) == 7:  # as nn.Conv2d calls it
-            return self.convolution(*args)
-        if func is F.batch_norm and self.replay and kwargs["training"]:
-            return self.batch_norm(args[0], kwargs["weight"], kwargs["bias"], kwargs["eps"])
-        return func(*args, **kwargs)
-
-    def convolution(self, x: Tensor, w: Tensor, b: Tensor | None, *shape: Any) -> Tensor:
-        """Reuse the first pass's output, so that a replay takes two convolutions and not three."""
-        if not self.replay:
-            y = F.conv2d(x, w, b, *shape)
-            self.recorded.append((x.detach(), y.detach(), (x._version, y._version)))
-            return y
-        first_x, y, versions = next(self.replay)
-        x_dot, w_dot, b_dot = map(_tangent, (x, w, b))
-        if w_dot is None or versions != (first_x._version, y._version):  # frozen, or overwritten
-            return F.conv2d(x, w, b, *shape)
-        y_dot = F.conv2d(first_x, w_dot, b_dot, *shape)
-        if x_dot is not None:
-            y_dot += F.conv2d(x_dot, forward_ad.unpack_dual(w).primal, None, *shape)
-        return forward_ad.make_dual(y, y_dot)
-
-    def batch_norm(self, x: Tensor, w: Tensor | None, b: Tensor | None, eps: float) -> Tensor:
-        """BatchNorm's Jacobian in x is symmetric, so its fused backward is its forward rule too."""
-        x_dot, w_dot, b_dot = map(_tangent, (x, w, b))
-        if x_dot is None or w_dot is None or b_dot is None:
-            return torch.native_batch_norm(x, w, b, None, None, True, 0, eps)[0]
-        x, w, b = (forward_ad.unpack_dual(t).primal for t in (x, w, b))
-        y, mean, inverse_std = torch.native_batch_norm(x, w, b, None, None, True, 0, eps)
-        y_dot, _, _ = torch.ops.aten.native_batch_norm_backward(
-            x_dot, x, w, None, None, mean, inverse_std, True, eps, [True, False, False]
-        )
-        slope, channels = w_dot * inverse_std, (-1, *[1] * (x.ndim - 2))
-        y_dot.addcmul_(x, slope.view(channels)).add_((b_dot - mean * slope).view(channels))
-        return forward_ad.make_dual(y, y_dot)
-
-
-def _tangent(x: Tensor | None) -> Tensor | None:
-    return None if x is None else forward_ad.unpack_dual(x).tangent
-
-
-def _require_room(n: int, weights: Sequence[Tensor], device: torch.device) -> None:
-    need = n * sum(p.nbytes for p in weights) + 80 * n * n  # J, then K and the solver's copies
-    room = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else MAX_BYTES
-    _require(
-        need <= room,
-        f"exact gradients of {n} triplets need {need / 2**30:.0f} GiB, over the limit of "
-        f"{room / 2**30:.0f} GiB; use fewer triplets, or the fast step (no --exact)",
-    )
-
-
-def _gram(J: Tensor) -> Tensor:
-    """JJᵀ, summed in float64 over chunks of columns."""
-    K = J.new_zeros(len(J), len(J), dtype=torch.float64)
-    for chunk in J.split(max(1, 2**23 // len(J)), dim=1):
-        chunk = chunk.double()
-        K += chunk @ chunk.T
-    return K
-
-
-def triplet_gradients(model: nn.Module, views: Any, triplets: Tensor) -> Tensor:
-    """Each ∇f_i over the trainable parameters, [n, p]. Buffers and `.grad` are left untouched."""
-    return _Linearisation(model, views, triplets, advance=False).gradients()
-
-
-def triplet_kernel(model: nn.Module, views: Any, triplets: Tensor) -> Tensor:
-    """Eq. 13: K_ij = ∇f_i · ∇f_j, [n, n]. Buffers and `.grad` are left untouched."""
-    J = triplet_gradients(model, views, triplets)
-    return _gram(J).to(J.dtype)
-
-
-# ==================================================================================================
-# Dual QP (Eq. 7):  max α·f − ½αᵀKα  subject to  0 ≤ α ≤ C and Σα = 1
-# ==================================================================================================
-
-
-@dataclass(frozen=True)
-class DualSolution:
-    """A feasible α with its certificate: Δ = Σ α_i ∇f_i obeys ‖Δ − Δ*‖² ≤ gap."""
-
-    alpha: Tensor
-    f: Tensor
-    rho: float  # the best ρ of Eq. 6 for this Δ; the smallest, where several are as good
-    gap: float  # Eq. 6's value minus Eq. 7's
-    solver: str  # "cvxopt", "scipy" or "matrix-free"
-    step_norm: float = math.nan  # ‖Δ‖
-    products: int = 0  # with K, by the matrix-free solver
-
-
-def solve_dual(
-    K: Tensor | ArrayLike, f: Tensor | ArrayLike, C: float, solver: str = "auto"
-) -> DualSolution:
-    """Solve Eq. 7 in float64, by CVXOPT or scipy ("auto" tries them in that order).
-
-    An answer is returned only if its gap certifies it. Otherwise, and unless nC ≥ 1 and K is
-    symmetric and positive semidefinite up to rounding, this raises ValueError.
-    """
-    solvers = {"cvxopt": _solve_cvxopt, "scipy": _solve_scipy}
-    _require(solver in ("auto", *solvers), f"unknown solver {solver!r}; use auto, cvxopt or scipy")
-    device = next((x.device for x in (f, K) if isinstance(x, Tensor)), torch.device("cpu"))
-    K, f = _to_host(K, "K"), _to_host(f, "f")
-    fits = f.ndim == 1 and len(f) and K.shape == (len(f), len(f))
-    _require(fits, f"K must be [n, n] and f [n] with n >= 1, not {K.shape} and {f.shape}")
-    _require_feasible(len(f), C)
-    C = min(float(C), 1.0)
-    K_unit, f_unit = _rescale(K, f, C)
-    failures = []
-    for name in solvers if solver == "auto" else [solver]:
-        try:
-            alpha = _polish(solvers[name](K_unit, f_unit, C), K_unit, f_unit, C)
-            gap = _gap(alpha, f_unit - K_unit @ alpha, C)
-            _require(gap <= 1e-8, f"a relative gap of {gap:.1e} remains")
-            return _solution(alpha, K @ alpha, f, C, name, device)
-        except Exception as error:  # however a solver fails, the next may succeed
-            failures.append(f"{name}: {error}")
-    raise ValueError(f"no certified solution of the dual ({'; '.join(failures)}); try solver=auto")
-
-
-def _to_host(x: Tensor | ArrayLike, name: str) -> Array:
-    array = np.array(x.detach().double().cpu().numpy() if isinstance(x, Tensor) else x, np.float64)
-    if not np.isfinite(array).all():
-        raise _NotFinite(f"{name} is not finite: it holds NaN or infinity; check what produced it")
-    return array
-
-
-def _rescale(K: Array, f: Array, C: float) -> tuple[Array, Array]:
-    """An equivalent problem with |K| ≤ 1 and |f| ≤ 4, since the solvers' tolerances are absolute.
-
-    A shift of f, or a factor common to K and f, changes nothing. Nor does the clip: |Kα| ≤ 1, so
-    an f more than 2 from the pivot has its α on a bound. Without it a wide f would drown K.
-    """
-    scale, f = np.abs(K).max(), f - _pivot(f, C)
-    if scale == 0:
-        return K, np.sign(f)
-    K = K / scale
-    _require(np.abs(K - K.T).max() <= 1e-4, "K is not symmetric; pass a Gram matrix")
-    values, vectors = np.linalg.eigh((K + K.T) / 2)
-    _require(values[0] >= -1e-5 * values[-1], "K is not positive semidefinite; pass a Gram matrix")
-    return (vectors * values.clip(min=0)) @ vectors.T, f.clip(-4 * scale, 4 * scale) / scale
-
-
-def _solve_cvxopt(K: Array, f: Array, C: float) -> Array:
-    from cvxopt import matrix, solvers, spmatrix  # here, so that scipy can stand in without it
-
-    n = len(f)
-    box = spmatrix([-1.0] * n + [1.0] * n, range(2 * n), [*range(n)] * 2)
-    bounds, ones = matrix([0.0] * n + [C] * n), matrix(1.0, (1, n))
-    options = {"show_progress": False, "abstol": 1e-12, "reltol": 1e-12, "feastol": 1e-10}
-    answer = solvers.qp(matrix(K), matrix(-f), box, bounds, ones, matrix(1.0), options=options)
-    _require(answer["status"] == "optimal", f"status {answer['status']}")
-    return np.array(answer["x"]).ravel()
-
-
-def _solve_scipy(K: Array, f: Array, C: float) -> Array:
-    return scipy.optimize.minimize(
-        lambda alpha: (0.5 * alpha @ K @ alpha - alpha @ f, K @ alpha - f),
-        np.full(len(f), 1 / len(f)),
-        jac=True,
-        method="SLSQP",
-        bounds=[(0, C)] * len(f),
-        constraints=scipy.optimize.LinearConstraint(np.ones(len(f)), 1, 1),
-        options={"ftol": 1e-16, "maxiter": 2000},
-    ).x
-
-
-def _polish(alpha: Array, K: Array, f: Array, C: float) -> Array:
-    """Make a solver's answer feasible, and exact if it shows which α are on their bounds."""
-    alpha = _project(alpha, C)
-    exact = _project(alpha + f - K @ alpha, C)  # a gradient step lands on the active bounds
-    if (free := (exact > 0) & (exact < C)).any():  # on the rest, f − Kα must be constant
-        centring = np.eye(free.sum()) - 1 / free.sum()
-        system = centring @ K[np.ix_(free, free)] @ centring
-        move = np.linalg.lstsq(system, centring @ (f - K @ exact)[free], 1e-12)[0]
-        exact[free] = (exact[free] + centring @ move).clip(0, C)
-    if abs(exact.sum() - 1) > 1e-13:
-        return alpha
-    return min(exact, alpha, key=lambda a: _gap(a, f - K @ a, C))
-
-
-def _pivot(r: Array, C: float) -> float:
-    """The ⌈1/C⌉-th largest of r: the last to get weight when the largest are filled up to C."""
-    k = min(math.ceil(1 / C - 1e-12), len(r))
-    return float(np.partition(r, -k)[-k])
-
-
-def _project(v: Array, C: float) -> Array:
-    """The feasible α nearest to v, which is clip(v + t, 0, C) for the t that makes it sum to 1."""
-    v = (v - _pivot(v, C)).clip(-C, C)  # now t lies in [0, C], however large v was
-    low, high, t = 0.0, C, C
-    for _ in range(100):  # Newton's method on t, or bisection where that leaves the bracket
-        alpha = np.minimum(np.maximum(v + t, 0), C)
-        excess = alpha.sum() - 1
-        low, high = (low, t) if excess > 0 else (t, high)
-        if abs(excess) < 1e-14 or low == high:
-            break
-        t -= excess / max(np.count_nonzero((alpha > 0) & (alpha < C)), 1)
-        t = t if low < t < high else (low + high) / 2
-    return alpha
-
-
-def _gap(alpha: Array, r: Array, C: float) -> float:
-    """The duality gap at a feasible α, given r = f − Kα: max over feasible β of (β − α)·r."""
-    r = r - _pivot(r, C)
-    return float(np.where(r > 0, C - alpha, -alpha) @ r)
-
-
-def _solution(
-    alpha: Array, K_alpha: Array, f: Array, C: float, solver: str, device: torch.device
-) -> DualSolution:
-    shift = _pivot(f, C)  # taken out first, or a large f would round Kα away
-    r = (f - shift) - K_alpha
-    return DualSolution(
-        alpha=torch.from_numpy(alpha).to(device),
-        f=torch.from_numpy(f).to(device),
-        rho=-(_pivot(r, C) + shift),  # Eq. 12 with its sign corrected: ρ = ∇f_j·Δ − f_j
-        gap=_gap(alpha, r, C),
-        solver=solver,
-        step_norm=math.sqrt(max(float(alpha @ K_alpha), 0)),
-    )
-
-
-# ==================================================================================================
-# SVM step (Eq. 8)
-# ==================================================================================================
-
-MAX_PRODUCTS = 200
-Operator = Callable[[Array], Array]
-
-
-def svm_backward(
-    model: nn.Module,
-    views: Any,
-    triplets: Tensor,
-    C: float,
-    *,
-    exact: bool = False,
-    tol: float = 0.1,
-    scale: float = 1.0,
-) -> DualSolution:
-    """Stand in for the forward pass and `loss.backward()`: add scale × Δ (Eq. 8) to `.grad`.
-
-    `model(views)` gives the embeddings [m, d], which `triplets` index. The dual is solved from
-    products with K until √gap ≤ tol × ‖Δ‖, or, if `exact`, from per-triplet gradients.
-    """
-    _require(0 < tol < math.inf, f"tol is {tol}, but must be positive")
-    _require(math.isfinite(scale), f"scale is {scale}, but must be finite")
-    _require_feasible(len(_as_triplets(triplets, sys.maxsize)), C)
-    at = _Linearisation(model, views, triplets, advance=True)
-    solution = _solve_svm(at, C, exact, tol)
-    with torch.autocast(at.f.device.type, enabled=False):
-        at.f.backward(scale * solution.alpha)
-    return solution
-
-
-def _solve_svm(at: _Linearisation, C: float, exact: bool, tol: float) -> DualSolution:
-    f, solution = _to_host(at.f, "f"), None
-
-    def K(v: Array) -> Array:
-        return _to_host(at.product(torch.from_numpy(v).to(at.f)), "K")
-
-    if not exact:
-        try:
-            M = _output_kernel(_to_host(at.z, "z"), at.triplets.cpu().numpy())
-            solution = _solve_matrix_free(K, M, f, min(float(C), 1.0), tol)
-        except _NoForwardMode as cause:
-            warnings.warn(f"using exact gradients for this model: {cause}", stacklevel=3)
-    solution = solution or solve_dual(_gram(at.gradients()), f, C)
-    return replace(solution, alpha=solution.alpha.to(at.f), f=at.f.detach())
-
-
-def _solve_matrix_free(K: Operator, M: Operator, f: Array, C: float, tol: float) -> DualSolution:
-    """Eq. 7 from a few products with K, given a cheap guess M at K. Ours, not the paper's.
-
-    Each round learns K on the span of the iterates so far, corrects M to agree with it there,
-    and solves that model's dual for the next α. Only the true K enters the certificate.
-    """
-    alpha = np.full(len(f), 1 / len(f))
-    S = KS = MS = np.empty((0, len(f)))  # rows: an orthonormal basis of the iterates, and images
-    best, goal = None, math.inf
-    for _ in range(MAX_PRODUCTS):
-        s = alpha - (S @ alpha) @ S
-        s -= (S @ s) @ S  # twice, for rounding
-        if (length := np.linalg.norm(s)) > 1e-12:
-            s /= length
-            S, KS, MS = np.vstack([S, s]), np.vstack([KS, K(s)]), np.vstack([MS, M(s)])
-        K_alpha = (S @ alpha) @ KS
-        new = _solution(alpha, K_alpha, f, C, "matrix-free", torch.device("cpu"))
-        if new.gap <= (tol * new.step_norm) ** 2:
-            return replace(new, products=len(S))
-        best = min(best or new, new, key=lambda solution: solution.gap)
-        if length <= 1e-12 and new.gap > 10 * goal:  # nothing new to learn, and no progress
-            break
-        goal = 0.03 * new.gap
-        alpha = _ascend(_corrected(M, S, KS, MS), f, C, alpha, goal)
-    assert best is not None
-    warnings.warn("the SVM step stopped short of tol; its gap bounds the error", stacklevel=4)
-    return replace(best, products=len(S))
-
-
-def _output_kernel(z: Array, triplets: NDArray[np.int64]) -> Operator:
-    """Products with the K of a network whose parameters are its embeddings, plus a ridge."""
-    used, index = np.unique(triplets.ravel(), return_inverse=True)
-    z, m, (a, p, n) = z[used], len(used), index.reshape(-1, 3).T
-    ap, an, gram = a * m + p, a * m + n, z @ z.T
-    on_sphere = np.allclose(gram.diagonal(), 1, atol=0.02)
-    ridge = 1e-3 * z.var(0).sum() or 1.0
-
-    def M(v: Array) -> Array:
-        W = (np.bincount(ap, v, m * m) - np.bincount(an, v, m * m)).reshape(m, m)
-        W = W + W.T  # v·f = ¼ Σ W_ij ‖z_i − z_j‖², whose gradient is ż = (diag(W1) − W) z
-        W_gram = W @ gram if m <= 2 * z.shape[1] else W @ z @ z.T
-        E = W.sum(1)[:, None] * gram - W_gram  # ż_i · z_j
-        if on_sphere:  # unit vectors move only along the sphere
-            E -= E.diagonal()[:, None] * gram
-        half = (E.diagonal() - E - E.T).ravel()  # the rate of ½‖z_i − z_j‖² − ½‖z_i‖²
-        return half[ap] - half[an] + ridge * v
-
-    return M
-
-
-def _corrected(M: Operator, S: Array, KS: Array, MS: Array) -> Operator:
-    """Block BFGS: σM, corrected to equal K on the span of the rows of S."""
-
-    def factor(AS: Array) -> Array:  # U with UᵀU = AS (SᵀAS)⁺ SᵀA
-        values, vectors = np.linalg.eigh((S @ AS.T + AS @ S.T) / 2)
-        keep = values > 1e-10 * np.abs(values).max()
-        return (vectors[:, keep] / np.sqrt(values[keep])).T @ AS
-
-    sigma = max(float(np.median((S * KS).sum(1) / (S * MS).sum(1))), 0.0)
-    U, V = factor(KS), factor(MS)
-    return lambda v: sigma * (M(v) - (V @ v) @ V) + (U @ v) @ U
-
-
-def _ascend(B: Operator, f: Array, C: float, alpha: Array, goal: float) -> Array:
-    """The dual with kernel B, to a gap of `goal`: accelerated projected gradient with restarts."""
-    f = f - _pivot(f, C)
-    r = f - B(alpha)
-    ahead, r_ahead, age = alpha, r, 0
-    step = C / (np.ptp(r) or 1.0)
-    for _ in range(1000):
-        new = _project(ahead + step * r_ahead, C)
-        r_new, move = f - B(new), new - ahead
-        if _gap(new, r_new, C) <= goal or np.abs(move).max() < 1e-15:
-            return new
-        if step * move @ (r_ahead - r_new) > move @ move:  # too long for the curvature
-            step /= 2
-            continue
-        age = age + 1 if move @ (new - alpha) > 0 else 0
-        momentum = age / (age + 3)
-        ahead, r_ahead = new + momentum * (new - alpha), r_new + momentum * (r_new - r)
-        alpha, r, step = new, r_new, 1.1 * step
-    return alpha
-
-
-# ==================================================================================================
-# Training (Algorithm 1)
-# ==================================================================================================
-
-COLLAPSED = 0.05  # a spread below this is reported as a collapse; well-spread embeddings have 1
-
-
-@dataclass(frozen=True)
-class Step:
-    """What `after_step` is shown, once the weights have moved."""
-
-    encoder: Encoder
-    number: int  # steps so far, this one included
-    seconds: float  # of training so far
-    views: Tensor
-    triplets: Tensor
-    alpha: Tensor
-
+# Training: Algorithm 1's loop ---------------------------------------------------------------------
 
 AddNegatives = Callable[[Encoder, Tensor], Tensor]  # views [2B, ...] -> embeddings [2B, k, d]
-AfterStep = Callable[[Step], bool | None]  # True ends the training
+
+
+def _train_epoch(
+    encoder: Encoder,
+    optimiser: torch.optim.Optimizer,
+    images: Tensor,
+    subset: Tensor,
+    config: Config,
+    epoch: int,
+    add_negatives: AddNegatives | None = None,
+) -> Iterator[tuple[Tensor, Tensor, Tensor, dict[str, Any]]]:
+    """One pass over `images[subset]`. After each step it yields the views, triplets, α and log."""
+    torch.manual_seed(_seed(config.seed, 1, epoch))
+    optimiser.param_groups[0]["lr"] = _learning_rate(config, epoch)
+    B, n = config.batch_size, None if config.triplets == "all" else config.n
+    order = subset.to(images.device)[torch.randperm(len(subset), device=images.device)]
+    for batch in order.split(B)[: len(subset) // B]:
+        views = _augment(images[batch.repeat(2)], config.size, config.strength)
+        triplets = sample_triplets(B, n, device=views.device)
+        optimiser.zero_grad()
+        alpha, log = _backward(encoder.train(), views, triplets, config, add_negatives)
+        optimiser.step()
+        yield views, triplets, alpha, log
 
 
 def _backward(
@@ -1387,47 +1427,53 @@ def _backward(
     add_negatives: AddNegatives | None = None,
 ) -> tuple[Tensor, dict[str, Any]]:
     """Add Σ α_i ∇f_i to `.grad`, for any method. Returns α and the figures to log."""
-    log: dict[str, Any] = {}
-    with torch.autocast("cuda" if views.is_cuda else "cpu", torch.bfloat16, config.bfloat16):
-        if config.method == "svm":
-            at = _Linearisation(encoder, views, triplets, advance=True)
-            solution = _solve_svm(at, config.C, config.exact, config.tol)
-            z, f = at.z, at.f
-        else:
-            z = encoder(views)
-            f, anchors = triplet_values(z, triplets), triplets[:, 0]
-            if add_negatives:  # constants, each set against its own anchor alone
-                extra = add_negatives(encoder, views).detach() - z.roll(len(z) // 2, 0)[:, None]
-                f = torch.cat([f, (extra * z[:, None]).sum(2).T.flatten()])
-                own = torch.arange(len(z), device=z.device).repeat(extra.shape[1])
-                anchors = torch.cat([anchors, own])
-    with torch.no_grad():
-        match config.method:
-            case "svm":
-                alpha = solution.alpha
-                log = {
-                    "loss": alpha @ f - 0.5 * solution.step_norm**2,  # Eq. 7's value
-                    "support_vectors": (alpha > 1e-6 / len(f)).sum(),
-                    "gap": solution.gap,
-                    "error_bound": math.sqrt(solution.gap) / (solution.step_norm or 1.0),
-                    "products": solution.products,
-                    "solver": solution.solver,
-                }
-            case "uniform":
-                alpha = torch.full_like(f, 1 / len(f))
-                log["loss"] = alpha @ f
-            case "hardest":  # Eq. 7 with K = 0: the largest f get C each until the weights sum to 1
-                rank = f.argsort(descending=True).argsort().to(f.dtype)
-                alpha = (1 - config.C * rank).clamp(0, config.C)
-                log["loss"] = alpha @ f
-            case name:  # as NT-Xent is scaled: the mean over all 2B anchors, divided by τ
-                parameters = config.tau, config.eps, config.c
-                scale = 1 / (len(z) * _loss_parameters(name, *parameters)[0])
-                alpha = scale * coefficients(name, f, anchors, *parameters)
-                log["loss"] = scale * _loss(name, f, anchors, *parameters)
-        log |= {"mean_f": f.mean(), "spread": z.var(0, correction=0).sum().sqrt()}
+    autocast = torch.autocast("cuda" if views.is_cuda else "cpu", torch.bfloat16, config.bfloat16)
+    if config.method in SVMS:
+        log: dict[str, Any] = {}
+
+        def watch(z: Tensor) -> Tensor:  # a miner that only looks
+            log["spread"] = _spread(z)
+            return triplets
+
+        options = {name: getattr(config, name) for name in ("C", "eta", "ridge", "exact", "tol")}
+        with autocast:
+            loss, svm = svm_loss(encoder, views, watch, per_anchor=config.per_anchor, **options)
+        loss.backward()
+        log |= {"loss": loss.detach(), "mean_f": svm.f.mean(), "support_vectors": svm.support.sum()}
+        log |= {"gap": svm.gap, "products": svm.products, "solver": svm.solver}
+        if config.eta:
+            log["error_bound"] = math.sqrt(svm.gap / config.eta) / (svm.step_norm or 1.0)
+        return svm.alpha, log
+
+    with autocast:
+        z = encoder(views)
+        f, anchors = triplet_values(z, triplets), triplets[:, 0]
+        if add_negatives:  # constants, each set against its own anchor alone
+            extra = add_negatives(encoder, views).detach() - z.roll(len(z) // 2, 0)[:, None]
+            f = torch.cat([f, (extra * z[:, None]).sum(2).T.flatten()])
+            own = torch.arange(len(z), device=z.device).repeat(extra.shape[1])
+            anchors = torch.cat([anchors, own])
+    alpha, loss = _closed_form(f.detach(), anchors, config, len(z))
     f.backward(alpha)
-    return alpha, log
+    return alpha, {"loss": loss, "mean_f": f.detach().mean(), "spread": _spread(z.detach())}
+
+
+def _closed_form(f: Tensor, anchors: Tensor, config: Config, views: int) -> tuple[Tensor, Tensor]:
+    """The α and the value of a loss or a control."""
+    if config.method in LOSSES:
+        t = _Terms(config.method, f, anchors, config.tau, config.eps, config.c, config.ridge)
+        scale = 1 / (views * t.tau)  # as NT-Xent is scaled: the mean over all 2B anchors, over τ
+        return scale * t.row.alpha(t), scale * t.row.loss(t)
+    if config.method == "hardest":  # Eq. 7 with K = 0: C on each of the largest f, up to a sum of 1
+        alpha = (1 - config.C * f.argsort(descending=True).argsort().to(f)).clamp(0, config.C)
+    else:
+        alpha = torch.full_like(f, 1 / len(f))
+    return alpha, alpha @ f
+
+
+def _spread(z: Tensor) -> Tensor:
+    """The embeddings' RMS distance from their mean: 1 at best, and 0 after a collapse."""
+    return z.var(0, correction=0).sum().sqrt()
 
 
 def _learning_rate(config: Config, epoch: int) -> float:
@@ -1437,14 +1483,676 @@ def _learning_rate(config: Config, epoch: int) -> float:
     return config.lr * (0.1 + 0.45 * (1 + math.cos(math.pi * epoch / config.epochs)))
 
 
-def _seed(*keys: int) -> None:
-    """Each epoch seeds itself, so a checkpoint needs no random state."""
-    torch.manual_seed(int(np.random.SeedSequence(keys).generate_state(1)[0]))
+def _seed(*keys: int) -> int:
+    """Each epoch has a seed of its own, so a checkpoint needs no random state."""
+    return int(np.random.SeedSequence(keys).generate_state(1)[0])
 
 
-def _train(
+@contextlib.contextmanager
+def _isolated(device: torch.device) -> Iterator[None]:
+    """Turn on gradients, and TF32 for a GPU; give the caller back its settings and random state."""
+    matmul, cuda = torch.backends.cuda.matmul, device.type == "cuda"
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([device] if cuda else []))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        if cuda:
+            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "tf32"
+        yield
+
+
+# The probe (Section 4.2) --------------------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class Images:
+    """A data set in memory. Without labels, `classes` and `test` are empty and labels are -1."""
+
+    train: Tensor  # uint8 [N, 3, size, size]
+    test: Tensor
+    train_labels: Tensor  # int64 [N], indices into classes
+    test_labels: Tensor
+    classes: list[str]
+    notes: list[str] = field(default_factory=list)  # what was assumed or left out while reading
+    train_files: list[str] = field(default_factory=list)  # each row's path in what was loaded
+    test_files: list[str] = field(default_factory=list)
+
+    def checksum(self) -> str:
+        digest = hashlib.sha256()
+        for tensor in (self.train, self.test, self.train_labels, self.test_labels):
+            digest.update(tensor.cpu().contiguous().numpy().data)
+        return digest.hexdigest()
+
+    def to(self, device: torch.device | str) -> "Images":
+        return Images(**tree_map_only(Tensor, lambda x: x.to(device), vars(self)))
+
+
+def evaluate(
+    features: Callable[[Tensor], Tensor],
+    images: Images,
+    *,
+    probe: str = "augmented",
+    probe_epochs: int = 50,
+    batch_size: int = 128,
+    size: int | None = None,
+    device: torch.device | str | None = None,
+    seed: int = 0,
+    held_out: Tensor | None = None,
+) -> dict[str, float]:
+    """The percent `accuracy` of the paper's linear probe on the test images, and `knn_accuracy`.
+
+    `features` maps up to `batch_size` float images in [0, 1] to [N, d]. It runs in eval mode, and
+    modes and random state are put back. If it is a module or a module's method, `device` defaults
+    to that module's. `held_out` indexes training images, for a `validation_accuracy` by a probe
+    that is fitted on the rest.
+    """
+    _require(probe in ("augmented", "cached"), f"probe is {probe!r}; use augmented or cached")
+    _require(min(probe_epochs, batch_size) >= 1, "probe_epochs and batch_size must be 1 or more")
+    _require(len(images.test), "there are no labelled test images; load class folders")
+    owner = getattr(features, "__self__", features)
+    weights = owner.parameters() if isinstance(owner, nn.Module) else iter([])
+    device = torch.device(device or next(weights, images.train).device)
+    size = size or (owner.size if isinstance(owner, Encoder) else images.train.shape[-1])
+    data = images.to(device)
+    labels, everything = data.train_labels, torch.arange(len(data.train), device=device)
+
+    @torch.no_grad()
+    def embed(batches: Iterable[Tensor]) -> Tensor:
+        parts = [features(batch) for batch in batches]
+        _require(getattr(parts[0], "ndim", 0) == 2, "features must return one tensor [N, d]")
+        return torch.cat(parts).float()
+
+    def whole(x: Tensor) -> Tensor:
+        batches = _progress(x.split(batch_size), "features")
+        return embed(F.interpolate(b / 255, size, mode="bilinear", antialias=True) for b in batches)
+
+    def augmented(index: Tensor) -> Tensor:
+        boxes = _crop_boxes(data.train[:1].expand(len(index), -1, -1, -1), min_area=0.08)
+        flips = torch.rand(len(index), device=device) < 0.5
+        batches = zip(*(x.split(batch_size) for x in (index, boxes, flips)), strict=True)
+        return embed(_crop_and_flip(data.train[i], box, flip, size) for i, box, flip in batches)
+
+    def classify(fit: Tensor, test: Tensor) -> Tensor:
+        torch.manual_seed(_seed(seed, 2))
+        if probe == "augmented":
+            return _linear_probe(lambda i: augmented(fit[i]), labels[fit], test, 10.0, probe_epochs)
+        std, mean = torch.std_mean(train[fit], 0)
+        std = std.clamp(min=1e-4 * float(std.max()) or 1.0)  # for units that never fire
+        x = (train[fit] - mean) / std
+        return _linear_probe(lambda i: x[i], labels[fit], (test - mean) / std, 0.1, probe_epochs)
+
+    with _isolated(device), _eval_mode(owner):
+        train, test = whole(data.train), whole(data.test)
+        _require(train.isfinite().all(), "the features are not finite; has the model diverged?")
+        answers = {
+            "accuracy": classify(everything, test) == data.test_labels,
+            "knn_accuracy": _knn(train, labels, test) == data.test_labels,
+        }
+        if held_out is not None and len(held_out):
+            held_out = torch.as_tensor(held_out, device=device)
+            rest = everything[~torch.isin(everything, held_out)]
+            answers["validation_accuracy"] = classify(rest, train[held_out]) == labels[held_out]
+    return {name: 100 * int(right.sum()) / len(right) for name, right in answers.items()}
+
+
+@contextlib.contextmanager
+def _eval_mode(owner: object) -> Iterator[None]:
+    """Hold `owner`, and any module that is called meanwhile, in eval mode."""
+    modes: dict[nn.Module, bool] = {}
+
+    def hold(module: object, _: object = None) -> None:
+        if isinstance(module, nn.Module) and module not in modes:
+            for part in module.modules():
+                modes.setdefault(part, part.training)
+                part.training = False
+
+    try:
+        with nn.modules.module.register_module_forward_pre_hook(hold):
+            hold(owner)
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _linear_probe(
+    batch: Callable[[Tensor], Tensor], labels: Tensor, test: Tensor, lr: float, epochs: int
+) -> Tensor:
+    """Fit a linear classifier to the features `batch(indices)`, and classify `test`."""
+    linear = nn.Linear(test.shape[1], int(labels.max()) + 1, device=test.device)
+    optimiser = torch.optim.SGD(linear.parameters(), lr, momentum=0.9)
+    for epoch in _progress(range(epochs), "probe"):
+        optimiser.param_groups[0]["lr"] = lr * 0.1 ** sum(epoch >= s * epochs for s in (0.6, 0.8))
+        for index in torch.randperm(len(labels), device=labels.device).split(512):
+            optimiser.zero_grad()
+            F.cross_entropy(linear(batch(index)), labels[index]).backward()
+            optimiser.step()
+    return linear(test).argmax(1)
+
+
+def _knn(train: Tensor, labels: Tensor, test: Tensor, k: int = 20) -> Tensor:
+    """Predict by the k nearest in cosine similarity s, each with a vote of exp(s / 0.07)."""
+    train, classes, predictions = F.normalize(train), int(labels.max()) + 1, []
+    for chunk in F.normalize(test).split(max(1, 2**25 // len(train))):
+        s, nearest = (chunk @ train.T).topk(min(k, len(train)))
+        votes = s.new_zeros(len(chunk), classes).scatter_add(1, labels[nearest], (s / 0.07).exp())
+        predictions.append(votes.argmax(1))
+    return torch.cat(predictions)
+
+
+# ==================================================================================================
+# PART IV. FILES AND THE COMMAND LINE
+# ==================================================================================================
+
+# Messages and stored files ------------------------------------------------------------------------
+
+FORMAT_VERSION = 1  # of checkpoint.pt, encoder.pt and result.json
+RUN_FILES = ("result.json", "encoder.pt", "checkpoint.pt")
+
+
+def _say(message: str) -> None:
+    tqdm.write(message, sys.stderr)
+
+
+def _progress(steps: Iterable[Any] | None, label: str, **options: Any) -> Any:
+    return tqdm(steps, label, leave=False, disable=None, **options)  # on a terminal only
+
+
+def _quoted(names: Sequence[object], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(repr(str(name)) for name in names[:most]) + more
+
+
+def _save(path: Path, content: dict[str, Any]) -> None:
+    """Write JSON or tensors atomically: `path` holds the old content or the new, never a part."""
+    content = {"format_version": FORMAT_VERSION, **content}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with open(partial, "wb") as file:
+            if path.suffix == ".json":
+                file.write(json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
+            else:
+                torch.save(tree_map_only(Tensor, Tensor.cpu, content), file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch wraps a failed write in a RuntimeError
+        raise OSError(
+            f"cannot write {str(path)!r} ({error.__context__ or error}); earlier files are intact, "
+            "so free some disk space or fix the permissions, and run the same command again"
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _load(path: Path, *keys: str) -> dict[str, Any]:
+    """Read what `_save` wrote, which must have `keys`, without running any code from the file."""
+    try:
+        if path.suffix == ".json":
+            content = json.loads(path.read_bytes())
+        else:
+            with zipfile.ZipFile(path) as archive:  # torch.load does not check its own checksums
+                _require(archive.testzip() is None, "bad checksum")
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        newer = content["format_version"] > FORMAT_VERSION
+        _require(newer or all(key in content for key in keys), "incomplete")
+    except Exception as error:  # a damaged file can raise nearly anything
+        raise ValueError(
+            f"{str(path)!r} is damaged, or was not written by this program; restore it from a "
+            "copy, move it away, or choose another --out"
+        ) from error
+    _require(not newer, f"{str(path)!r} is from a newer release; upgrade ocsvm_contrastive")
+    return content
+
+
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ocsvm_contrastive")
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Have `folder` to this process alone. The system lifts the lock if the process is killed."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+        except filelock.Timeout as error:
+            message = f"another run is using {str(folder)!r}; wait, or choose another --out"
+            raise ValueError(message) from error
+        yield
+
+
+# Reading images -----------------------------------------------------------------------------------
+
+OFFICIAL = {"cifar10": CIFAR10, "stl10": STL10}
+IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
+IMAGE_SUFFIXES = {  # HEIC cannot be decoded, and is listed so that it is named rather than skipped
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".pbm", ".jp2", ".avif", ".heic", ".heif"),
+}
+LITTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")  # name prefixes
+
+Tree = dict[Path, tuple[str, ...]]  # each file, with the folders above it, outermost first
+
+
+def load_images(path: PathLike, size: int = 32) -> Images:
+    """Read an image, or a folder, zip or tar of them, as squares of `size` pixels. Cached on disk.
+
+    It may hold training and test splits, class folders alone, unlabelled images, or CIFAR-10 or
+    STL-10 in their official layouts.
+    """
+    path = _existing(path)
+    _require(isinstance(size, int) and size > 0, f"size is {size!r}, not a number of pixels")
+    files: Tree = _walk(path) if path.is_dir() else {path: ()}
+    stats = ((str(file), file.stat() if file.exists() else file.lstat()) for file in files)
+    stamp = _digest(
+        [__version__, *((k, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for k, s in stats)]
+    )
+    cached = _cache() / f"images-{_digest([str(path), size])[:16]}.pt"
+    with _scratch() as scratch:
+        try:
+            entry = _load(cached, "stamp", "images")
+            _require(entry["stamp"] == stamp, "the files have changed")
+            images = Images(**entry["images"])
+        except ValueError:
+            _say(f"reading {str(path)!r}")
+            root = path if path.is_dir() else path.parent
+            if path.is_file() and path.suffix.lower() not in IMAGE_SUFFIXES:
+                files = _walk(root := _unpack(path, scratch / "files"))
+            images = _read_tree(files, root, size)
+            try:
+                _save(scratch / cached.name, {"stamp": stamp, "images": vars(images)})
+                (scratch / cached.name).replace(cached)
+            except OSError:
+                _say(f"note: cannot write to the cache {str(_cache())!r}; set XDG_CACHE_HOME")
+    for note in images.notes:
+        _say(f"note: {note}")
+    return images
+
+
+def _existing(path: PathLike) -> Path:
+    found = Path(path).expanduser().resolve()
+    _require(found.exists(), f"{str(path)!r} does not exist; give a folder or archive of images")
+    return found
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[Path]:
+    """A temporary folder, in the cache if possible. Those of killed processes are cleared first."""
+    try:
+        _cache().mkdir(parents=True, exist_ok=True)
+        for left in _cache().glob("unpacked-*"):
+            with contextlib.suppress(ValueError, OSError), _locked(left):
+                shutil.rmtree(left)
+        for left in _cache().glob(".*.partial"):
+            left.unlink(missing_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix="unpacked-", dir=_cache())
+    except OSError:
+        scratch = tempfile.TemporaryDirectory()
+    with scratch as name, filelock.FileLock(Path(name, ".lock")):
+        yield Path(name)
+
+
+def _walk(folder: Path, above: tuple[str, ...] = (), seen: tuple[Path, ...] = ()) -> Tree:
+    """Every file under `folder` but litter and our own output, in one order on any file system."""
+    tree: Tree = {}
+    if (real := folder.resolve()) not in seen:  # links are followed, but not round a loop
+        entries = [(unicodedata.normalize("NFC", entry.name), entry) for entry in folder.iterdir()]
+        for name, entry in sorted(entries):
+            if name.startswith(LITTER) or name in RUN_FILES:
+                continue
+            if not entry.is_dir():
+                tree[entry] = above
+            elif name == "runs" and (real == Path.cwd() or any(entry.rglob("encoder.pt"))):
+                _say(f"note: left out {str(entry)!r}, where runs are kept; rename it if it is data")
+            else:
+                tree |= _walk(entry, (*above, name), (*seen, real))
+    return tree
+
+
+def _unpack(archive: Path, folder: Path) -> Path:
+    folder.mkdir()
+    room, too_large = shutil.disk_usage(folder).free, f"it would fill the disk of {str(folder)!r}"
+    try:
+        if tarfile.is_tarfile(archive):
+            with tarfile.open(archive) as tar:
+                _require(sum(m.size for m in tar) < room, too_large)
+                tar.extractall(folder, filter="data")
+                tar.fileobj.seek(tar.offset)  # tarfile takes a cut between files for the end
+                _require(tar.fileobj.read(2**20).startswith(bytes(512)), "it is cut short")
+        else:
+            with zipfile.ZipFile(archive) as zipped:
+                _require(sum(m.file_size for m in zipped.infolist()) < room, too_large)
+                for member in zipped.infolist():
+                    with contextlib.suppress(UnicodeError):  # macOS writes UTF-8 undeclared
+                        member.filename = member.filename.encode("cp437").decode()
+                    member.filename = member.filename.replace("\\", "/")  # as Windows may write
+                    zipped.extract(member, folder)
+    except Exception as error:  # each compression library has errors of its own
+        raise ValueError(
+            f"cannot unpack {str(archive)!r} ({error}); give a whole zip or tar, or a folder"
+        ) from error
+    return folder
+
+
+def _read_tree(files: Tree, root: Path, size: int) -> Images:
+    folders = {folder.name: folder for folder in {file.parent for file in files}}
+    official = {k: folders[v.base_folder] for k, v in OFFICIAL.items() if v.base_folder in folders}
+    _require(len(official) < 2, "the folder holds CIFAR-10 and STL-10; choose one with --dataset")
+    for name, folder in official.items():
+        return _read_official(name, folder.parent, size)
+
+    pictures = {file: up for file, up in files.items() if file.suffix.lower() in IMAGE_SUFFIXES}
+    _require(pictures, f"found no images; give files ending in {' '.join(sorted(IMAGE_SUFFIXES))}")
+    train, test, notes = _label(pictures)
+    if unused := [f.relative_to(root) for f in files if f not in train and f not in test]:
+        notes.append(f"left out, as not images or not in a class of a split: {_quoted(unused)}")
+    classes = sorted(set(train.values()) - {""})
+    unseen = sorted(set(test.values()) - set(classes))
+    _require(not unseen, f"classes with no training images: {_quoted(unseen)}; add or rename them")
+    if untested := sorted(set(classes) - set(test.values())):
+        notes.append(f"classes with no test images: {_quoted(untested)}")
+
+    names = [file.relative_to(root).as_posix() for file in train | test]
+    x, n = torch.from_numpy(_decode_all(root, names, size)), len(train)
+    index = {name: i for i, name in enumerate(classes)}
+    y = torch.tensor([index.get(name, -1) for name in (train | test).values()])
+    return Images(x[:n], x[n:], y[:n], y[n:], classes, notes, names[:n], names[n:])
+
+
+def _decode_all(root: Path, names: list[str], size: int) -> NDArray[np.uint8]:
+    pixels, unreadable = _allocate(len(names), size), []
+    peaks: dict[str, int] = {}
+    for i, name in enumerate(_progress(names, "decoding")):
+        try:
+            with Image.open(root / name, formats=IMAGE_FORMATS) as image:
+                deep = image.mode.startswith("I") or ";16" in str(image.tile)
+                pixels[i], peak = _decode(image, size)
+            peaks |= {name: peak} if deep else {}
+        except Exception as error:  # each of Pillow's decoders has errors of its own
+            unreadable.append(f"{name}: {error}".replace(f"{root}/", ""))
+    _require(not unreadable, f"unreadable images: {_quoted(unreadable)}; convert or remove them")
+    _require(  # judged over the whole set, as one dark image is no fault
+        max(peaks.values(), default=255) > 16,
+        f"the 16-bit images ({_quoted([*peaks])}) use at most 12 bits, and would be nearly black; "
+        "scale them to their declared bit depth",
+    )
+    return pixels
+
+
+def _allocate(count: int, size: int) -> NDArray[np.uint8]:
+    _require(
+        count * 3 * size**2 <= MAX_BYTES,
+        f"{count} images of {size} px exceed the memory limit of {MAX_BYTES >> 30} GiB; "
+        "lower --size or use fewer images",
+    )
+    return np.empty((count, 3, size, size), np.uint8)
+
+
+def _decode(image: Image.Image, size: int) -> tuple[NDArray[np.uint8], int]:
+    """The upright central square in 8-bit RGB, [3, size, size], and the brightest value."""
+    image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes faster at a reduced scale
+    bits = min(16, *getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, [16]))
+    image.load()
+    with contextlib.suppress(Exception):  # it turns the pixels first, then may trip on odd tags
+        ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
+        grey = np.asarray(image) / np.float32(1 if image.mode == "F" else 2**bits - 1)
+        _require(grey.min() >= 0 and grey.max() <= 1, "values are neither 16-bit nor in [0, 1]")
+        image = Image.fromarray(np.rint(255 * grey).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("RGB")
+    square = np.asarray(ImageOps.fit(image, (size, size))).transpose(2, 0, 1)
+    return square, int(np.max(image.getextrema()))
+
+
+# Telling splits and classes from the folders ------------------------------------------------------
+
+TRAIN_NAMES = ("train", "training")
+TEST_NAMES = ("test", "testing", "val", "valid", "validation", "eval", "dev", "holdout")
+FILLER = "(?:sets?|data|images?|imgs?|pics|photos|split)"  # as in training_set
+
+
+def _label(tree: Tree) -> tuple[dict[Path, str], dict[Path, str], list[str]]:
+    """The class of each training and test image ("" without labels), and notes for the user."""
+    training, tests, notes = _find_splits(tree)
+    train = _folder_names(training, _wrappers(training))
+    if 2 * len(train) <= len(training):
+        return dict.fromkeys(training, ""), {}, ["no class folders: there will be no probe"]
+    classes = set(train.values())
+    for part in tests:  # its classes are at the first depth that has any of the training set's
+        levels = [_folder_names(part, level) for level in range(max(map(len, part.values())))]
+        known = [names for names in levels if classes & set(names.values())]
+        if found := known or [names for names in levels if len(set(names.values())) > 1]:
+            return train, found[0], notes
+
+    members: dict[str, list[Path]] = {}
+    for file, name in train.items():
+        members.setdefault(name, []).append(file)
+    random, test = np.random.RandomState(0), {}
+    for group in members.values():
+        for i in sorted(random.permutation(len(group))[: (len(group) + 3) // 5]):
+            test[group[i]] = train.pop(group[i])
+    return (
+        train,
+        test,
+        [*notes, "no labelled test split: a fixed 20% of each class is the test set"],
+    )
+
+
+def _find_splits(tree: Tree) -> tuple[Tree, list[Tree], list[str]]:
+    """The training split (else everything), the test splits from the best down, and notes.
+
+    A folder is the training split if a sibling's name differs from its own only as "test" does
+    from "train"; or if a sibling holds its classes, and either is named as a split; or if it is
+    plainly called "train", holds classes, and has no rival.
+    """
+    depth = _wrappers(tree)
+    parts: dict[str, Tree] = {}
+    for file, name in _folder_names(tree, depth).items():
+        parts.setdefault(name, {})[file] = tree[file][depth + 1 :]
+    inside = {k: set(_folder_names(part, _wrappers(part)).values()) for k, part in parts.items()}
+    trains, tests = _split_names(parts, TRAIN_NAMES), _split_names(parts, TEST_NAMES)
+
+    def echo(a: str, b: str) -> bool:  # b holds a's classes
+        return a != b and len(inside[a] & inside[b]) > len(inside[b]) / 2 and len(inside[a]) > 1
+
+    def partners(a: str) -> list[str]:
+        found = [b for b in tests if b != a and (tests[b] == trains.get(a) or echo(a, b))]
+        others = [b for b in parts if b != a and b not in tests]
+        if a not in trains:
+            return found if not others else []
+        return found or (others if len(others) == 1 and echo(a, others[0]) else [])
+
+    for name in [*trains, *(k for k in parts if k not in trains and k not in tests)][:9]:
+        rivals = [k for k in parts if k not in (name, *tests) and "label" not in k.casefold()]
+        alone = 2 * sum(len(parts[k]) for k in rivals) < len(parts[name])
+        if (found := partners(name)) or (trains.get(name) == "" and inside[name] and alone):
+            same = [k for k in parts if k == name or k.casefold() in TRAIN_NAMES]
+            return (
+                {f: up for k in same for f, up in parts[k].items()},
+                [parts[k] for k in found],
+                [],
+            )
+    doubt = [a for a in parts if inside[a] and (a in trains or echo([*parts][0], a))]
+    note = f"the folders {_quoted([*parts])} are read as classes; if they are splits, name them "
+    return tree, [], [note + "train and test"] if doubt else []
+
+
+def _split_names(folders: Iterable[str], words: Sequence[str]) -> dict[str, str]:
+    """The folders that one of `words` names, the likeliest first, each with its name's rest."""
+    word, found = f"(?:^| ){FILLER}?({'|'.join(words)}){FILLER}*(?= |$)", []
+    for folder in folders:
+        spaced = re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", " ", folder).casefold()
+        if match := re.search(word, spaced):
+            rest = re.sub(rf"{word}|\b{FILLER}+\b| ", "", spaced)
+            found.append((rest, folder.casefold() != match[1], words.index(match[1]), folder))
+    return {folder: rest for rest, *_, folder in sorted(found)}
+
+
+def _folder_names(tree: Tree, level: int) -> dict[Path, str]:
+    return {file: up[level] for file, up in tree.items() if len(up) > level}
+
+
+def _wrappers(tree: Tree) -> int:
+    """How many folders wrap the images, leaving aside stray ones such as a preview."""
+    level = 0
+    while len({*(names := _folder_names(tree, level)).values()}) == 1 and 2 * len(names) > len(
+        tree
+    ):
+        level += 1
+    return level
+
+
+# The data sets ------------------------------------------------------------------------------------
+
+
+def _read_official(name: str, root: Path, size: int, download: bool = False) -> Images:
+    """CIFAR-10 or STL-10 through torchvision, which verifies each file before it unpickles any."""
+    source = OFFICIAL[name]
+    if download and not (root / source.base_folder).exists():
+        extra = " (its 2.8 GB of unlabelled images go unused)" if source is STL10 else ""
+        _say(f"downloading {name}{extra} to {str(root)!r}")
+    patience = socket.getdefaulttimeout()
+    try:
+        socket.setdefaulttimeout(20)  # torchvision sets none, and tries a download twice
+        splits = (True, False) if source is CIFAR10 else ("train", "test")
+        sets = [source(root, split, download=download) for split in splits]
+    except Exception as error:  # from the network, the archive or a checksum
+        raise ValueError(
+            f"{name} is missing or damaged in {str(root)!r} ({type(error).__name__}); download "
+            f"{source.url} by hand and give that file to --data"
+        ) from error
+    finally:
+        socket.setdefaulttimeout(patience)
+    pixels, labels = [], []
+    for part in sets:
+        pixels.append(_allocate(len(part), size))
+        for i, (image, _) in enumerate(part):
+            pixels[-1][i], _ = _decode(image, size)
+        labels.append(torch.tensor(part.targets if source is CIFAR10 else part.labels).long())
+    train, test = map(torch.from_numpy, pixels)
+    return Images(train, test, labels[0], labels[1], list(sets[0].classes))
+
+
+def _shapes(size: int, train: int = 2048, test: int = 1024) -> Images:
+    """Noisy wallpapers of one of four shapes, at a random scale, offset, angle and brightness."""
+    random, count = np.random.RandomState(0), train + test
+    pixels, labels = _allocate(count, size), torch.arange(count) % 4
+    y, x = np.mgrid[:size, :size] / size
+    for i in range(count):
+        tiles, angle, du, dv, light = random.uniform([3, -0.2, 0, 0, 0.1], [4, 0.2, 1, 1, 0.5])
+        u = np.abs((tiles * (x * np.cos(angle) - y * np.sin(angle)) + du) % 1 - 0.5)
+        v = np.abs((tiles * (x * np.sin(angle) + y * np.cos(angle)) + dv) % 1 - 0.5)
+        inside = {  # positive within the shape; (u, v) is the offset from the centre of a tile
+            "disc": 0.3 - np.hypot(u, v),
+            "cross": 0.1 - np.abs(u - v),
+            "bar": 0.15 - v,
+            "post": 0.15 - u,
+        }
+        ink = (0.5 + [*inside.values()][i % 4] * size / tiles).clip(0, 1)
+        pixels[i] = 255 * (light + 0.4 * ink + 0.1 * random.randn(3, size, size)).clip(0, 1)
+    images = torch.from_numpy(pixels)
+    return Images(images[:train], images[train:], labels[:train], labels[train:], [*inside])
+
+
+def _dataset(config: Config) -> Images:
+    stored = config.size * 3 // 2 if config.dataset == "stl10" else config.size  # 64 is cut from 96
+    source = OFFICIAL.get(config.dataset)
+    if config.data:
+        path = _existing(config.data)
+        inner = path / source.base_folder if source else path  # as in a torchvision root
+        return load_images(inner if inner.is_dir() else path, stored)
+    if source:
+        return _read_official(config.dataset, _cache(), stored, download=True)
+    return _shapes(stored)
+
+
+# Runs: pretrain, checkpoint, resume and score -----------------------------------------------------
+
+SCORES = ("accuracy", "knn_accuracy", "validation_accuracy")
+COLLAPSED = 0.05  # a spread below this is reported as a collapse
+
+
+@dataclass(frozen=True)
+class Step:
+    """What `after_step` is shown, once the weights have moved."""
+
+    encoder: Encoder
+    number: int  # steps so far, this one included
+    seconds: float  # of training so far, less the time spent in `after_step`
+    views: Tensor
+    triplets: Tensor
+    alpha: Tensor
+
+
+AfterStep = Callable[[Step], bool | None]  # True ends the training
+
+
+def run(
+    config: Config,
+    *,
+    add_negatives: AddNegatives | None = None,
+    after_step: AfterStep | None = None,
+) -> dict[str, Any]:
+    """Pretrain and probe, and return what is written to result.json. A second call resumes.
+
+    `add_negatives(encoder, views)` returns k more negatives for each view, as embeddings
+    [2B, k, d]. `after_step(step)` is given a Step, and may return True to end the pretraining.
+    """
+    config = replace(config)  # checks any field that was set after construction
+    device, folder = _device(config.device), config.folder
+    _require(not add_negatives or config.method not in SVMS, "add_negatives is not for the SVMs")
+    encoder = _new_encoder(config).to(device)
+    if config.method in SVMS and config.exact and config.eta:
+        _require_room(config.n, list(encoder.parameters()), device)
+    data = _dataset(config)
+    pretrain, held_out = _subsets(len(data.train), config)
+    identity: dict[str, Any] = {"config": asdict(config), "data_checksum": data.checksum()}
+    if result := _finished(_saved_files(config, identity), config):
+        _say("this run has finished already")
+        return result
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with _locked(folder), _isolated(device):
+        saved = _saved_files(config, identity)  # again, now that no other run can change them
+        for left in folder.glob(".*.partial"):
+            left.unlink()
+        _announce(config, data, len(pretrain), device)
+        data = data.to(device)
+        state = saved.get("checkpoint.pt", {"history": [], "stopped": False}) | identity
+        if config.method != "none":
+            _pretrain(encoder, data.train, pretrain, config, state, add_negatives, after_step)
+        weights = identity | {"encoder": encoder.state_dict()}
+        if "result.json" not in saved:  # a shorter run's files stand until this one has ended
+            _save(folder / "encoder.pt", weights)
+        start, scores = time.monotonic(), {}
+        if len(data.test):
+            options = {k: getattr(config, k) for k in ("probe", "probe_epochs", "seed")}
+            options |= {"batch_size": 2 * config.batch_size, "held_out": held_out}
+            scores = evaluate(encoder.features, data, **options)
+        train_seconds = sum(entry["seconds"] for entry in state["history"])
+        result = identity | dict.fromkeys(SCORES) | scores | _environment(device)
+        result |= {
+            "seconds": train_seconds + time.monotonic() - start,
+            "train_seconds": train_seconds,
+            "stopped_early": state["stopped"],
+            "images": {"pretrain": len(pretrain), "train": len(data.train), "test": len(data.test)},
+            "classes": data.classes,
+            "history": state["history"],
+        }
+        if "result.json" in saved:
+            _save(folder / "encoder.pt", weights)
+        _save(folder / "result.json", result)
+        return _load(folder / "result.json")
+
+
+def _pretrain(
     encoder: Encoder,
     images: Tensor,
+    subset: Tensor,
     config: Config,
     state: dict[str, Any],
     add_negatives: AddNegatives | None,
@@ -1454,43 +2162,36 @@ def _train(
     optimiser = torch.optim.SGD(
         encoder.parameters(), config.lr, config.momentum, weight_decay=config.weight_decay
     )
-    history, B, steps = state["history"], config.batch_size, len(images) // config.batch_size
+    history, steps = state["history"], len(subset) // config.batch_size
     if history:
         encoder.load_state_dict(state["encoder"])
         optimiser.load_state_dict(state["optimiser"])
         _say(f"resuming after epoch {len(history)}")
-    while len(history) < config.epochs and not state["stopped"]:
-        epoch, logs, start = len(history), [], time.monotonic()
-        earlier, label = sum(e["seconds"] for e in history), f"epoch {epoch + 1}/{config.epochs}"
-        _seed(config.seed, 1, epoch)
-        optimiser.param_groups[0]["lr"] = lr = _learning_rate(config, epoch)
-        order = torch.randperm(len(images), device=images.device)
-        try:
-            for i in _progress(range(steps), label, later=(config.epochs - epoch - 1) * steps):
-                batch = images[order[i * B : (i + 1) * B].repeat(2)]
-                views = _augment(batch, config.size, config.strength)
-                n = None if config.triplets == "all" else config.n
-                triplets = sample_triplets(B, n, device=views.device)
-                optimiser.zero_grad()
-                alpha, log = _backward(encoder.train(), views, triplets, config, add_negatives)
-                optimiser.step()
-                logs.append(log)
-                seconds = earlier + time.monotonic() - start
-                step = Step(encoder, epoch * steps + i + 1, seconds, views, triplets, alpha)
-                if after_step and after_step(step):
-                    state["stopped"] = True
-                    break
-            entry = _summarise(logs)
-            if not torch.stack([t.isfinite().all() for t in encoder.state_dict().values()]).all():
-                raise _NotFinite
-        except _NotFinite as error:
-            raise _NotFinite(
-                f"the loss stopped being finite in {label}; start again with a lower --lr"
-            ) from error
-        history.append({"epoch": epoch + 1, "lr": lr, **entry, "seconds": time.monotonic() - start})
-        state |= {"encoder": encoder.state_dict(), "optimiser": optimiser.state_dict()}
-        _save(config.folder / "checkpoint.pt", state)
-        _report(label, history[-1])
+    bar = _progress(None, "training", initial=len(history) * steps, total=config.epochs * steps)
+    with bar:
+        while (epoch := len(history)) < config.epochs and not state["stopped"]:
+            label, logs = f"epoch {epoch + 1}/{config.epochs}", []
+            start, earlier = time.monotonic(), sum(past["seconds"] for past in history)
+            batches = _train_epoch(encoder, optimiser, images, subset, config, epoch, add_negatives)
+            try:
+                for *batch, log in batches:
+                    logs.append(log)
+                    bar.update()
+                    now = time.monotonic()
+                    step = Step(encoder, epoch * steps + len(logs), earlier + now - start, *batch)
+                    state["stopped"] = bool(after_step and after_step(step))
+                    start += time.monotonic() - now
+                    if state["stopped"]:
+                        break
+                entry = {"epoch": epoch + 1, "lr": _learning_rate(config, epoch)} | _summarise(logs)
+                _to_host(torch.stack([t.sum() for t in encoder.state_dict().values()]), "ω")
+            except _NotFinite as error:
+                message = f"the loss stopped being finite in {label}; start again with a lower --lr"
+                raise _NotFinite(message) from error
+            history.append(entry | {"seconds": time.monotonic() - start})
+            state |= {"encoder": encoder.state_dict(), "optimiser": optimiser.state_dict()}
+            _save(config.folder / "checkpoint.pt", state)
+            _report(label, history[-1])
 
 
 def _summarise(logs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -1515,158 +2216,63 @@ def _report(label: str, entry: dict[str, Any]) -> None:
         _say("warning: the embedding has collapsed to one point; try a lower --lr, or --centre")
 
 
-# ==================================================================================================
-# Probe (Section 4.2)
-# ==================================================================================================
-
-
-@torch.no_grad()
-def _features(encoder: Encoder, images: Tensor) -> Tensor:
-    """The frozen backbone's features of whole images, resized to the size of a view."""
-    parts = []
-    for i in _progress(range(0, len(images), 256), "features"):
-        x = images[i : i + 256] / 255
-        x = F.interpolate(x, encoder.size, mode="bilinear", antialias=True)
-        parts.append(encoder.eval().features(x))
-    return torch.cat(parts)
-
-
-def _linear_probe(
-    batch: Callable[[Tensor], Tensor], labels: Tensor, test: Tensor, lr: float, config: Config
-) -> Tensor:
-    """Fit a linear classifier to the features `batch(indices)`, and classify `test`."""
-    _seed(config.seed, 2)
-    linear = nn.Linear(test.shape[1], int(labels.max()) + 1, device=test.device)
-    optimiser = torch.optim.SGD(linear.parameters(), lr, momentum=0.9)
-    for epoch in _progress(range(config.probe_epochs), "probe"):
-        drops = sum(epoch >= share * config.probe_epochs for share in (0.6, 0.8))
-        optimiser.param_groups[0]["lr"] = lr * 0.1**drops
-        for index in torch.randperm(len(labels), device=labels.device).split(512):
-            optimiser.zero_grad()
-            F.cross_entropy(linear(batch(index)), labels[index]).backward()
-            optimiser.step()
-    return linear(test).argmax(1)
-
-
-def _knn(train: Tensor, labels: Tensor, test: Tensor, k: int = 20) -> Tensor:
-    """Predict by the k nearest in cosine similarity s, each with a vote of exp(s / 0.07)."""
-    train, classes, predictions = F.normalize(train), int(labels.max()) + 1, []
-    for chunk in F.normalize(test).split(max(1, 2**25 // len(train))):
-        s, nearest = (chunk @ train.T).topk(min(k, len(train)))
-        votes = s.new_zeros(len(chunk), classes).scatter_add(1, labels[nearest], (s / 0.07).exp())
-        predictions.append(votes.argmax(1))
-    return torch.cat(predictions)
-
-
-def _evaluate(encoder: Encoder, data: Images, held_out: Tensor, config: Config) -> dict[str, float]:
-    """Percent accuracies after the probe's last epoch: on the test set, and on held-out images."""
-    features, labels = _features(encoder, data.train), data.train_labels
-
-    @torch.no_grad()
-    def augmented(index: Tensor) -> Tensor:
-        return encoder.features(_crop_and_flip(data.train[index], config.size, min_area=0.08))
-
-    def probe(fit: Tensor, test: Tensor) -> Tensor:
-        if config.probe == "augmented":
-            return _linear_probe(lambda i: augmented(fit[i]), labels[fit], test, 10.0, config)
-        std, mean = torch.std_mean(features[fit], 0)
-        std = std.clamp(min=1e-4 * float(std.max()) or 1.0)  # for units that never fire
-        x = (features[fit] - mean) / std
-        return _linear_probe(lambda i: x[i], labels[fit], (test - mean) / std, 0.1, config)
-
-    def percent(predicted: Tensor, truth: Tensor) -> float:
-        return 100 * int((predicted == truth).sum()) / len(truth)
-
-    everything = torch.arange(len(labels), device=labels.device)
-    test = _features(encoder, data.test)
-    scores = {
-        "accuracy": percent(probe(everything, test), data.test_labels),
-        "knn_accuracy": percent(_knn(features, labels, test), data.test_labels),
-    }
-    if len(held_out):
-        rest = everything[~torch.isin(everything, held_out)]
-        scores["validation_accuracy"] = percent(probe(rest, features[held_out]), labels[held_out])
-    return scores
-
-
-# ==================================================================================================
-# Runs
-# ==================================================================================================
-
-
-def run(
-    config: Config,
-    *,
-    add_negatives: AddNegatives | None = None,
-    after_step: AfterStep | None = None,
-) -> dict[str, Any]:
-    """Pretrain and probe, and return what is written to result.json. A second call resumes.
-
-    `add_negatives(encoder, views)` returns k more negatives for each view, as embeddings
-    [2B, k, d]. `after_step(step)` is given a Step, and may return True to end the pretraining.
-    """
-    config = replace(config)  # checks any field that was set after construction
-    device, folder = _device(config.device), config.folder
-    _require(not add_negatives or config.method != "svm", "add_negatives needs a loss or a control")
-    saved = _saved_files(config)
-    with _isolated(device):
-        _seed(config.seed, 0)
-        encoder = Encoder(config).to(device)
-        if config.method == "svm" and config.exact:
-            _require_room(config.n, list(encoder.parameters()), device)
-        if config.data:
-            _existing(config.data)
-        if device.type == "cpu" and config.width >= 32:
-            _say("note: without a GPU this can take a day or more; --quick takes minutes")
-        data = _dataset(config)
-        identity = {"config": asdict(config), "data_checksum": data.checksum()}
-        _require(
-            all(file["data_checksum"] == identity["data_checksum"] for file in saved.values()),
-            f"{str(folder)!r} holds a run on other images; choose another --out",
-        )
-        if "result.json" in saved:
-            _say("this run has finished already")
-            return saved["result.json"]
-
-        tensors = {name: x.to(device) for name, x in vars(data).items() if isinstance(x, Tensor)}
-        data = replace(data, **tensors)  # type: ignore[arg-type]
-        pretrain, held_out = (index.to(device) for index in _subsets(len(data.train), config))
-        _say(f"{config.method}, {config.triplets} triplets, on {device}, in {str(folder)!r}")
-        state = saved.get("checkpoint.pt", identity | {"history": [], "stopped": False})
-        folder.mkdir(parents=True, exist_ok=True)  # a bad --out should fail before the first epoch
-        if config.method != "none":
-            _train(encoder, data.train[pretrain], config, state, add_negatives, after_step)
-        _save(folder / "encoder.pt", identity | {"encoder": encoder.state_dict()})
-        start = time.monotonic()
-        scores = _evaluate(encoder, data, held_out, config) if len(data.test) else {}
-
-    train_seconds = sum(entry["seconds"] for entry in state["history"])
-    result = {
-        **identity,
-        **dict.fromkeys(["accuracy", "knn_accuracy", "validation_accuracy"]),
-        **scores,
-        "seconds": train_seconds + time.monotonic() - start,
-        "train_seconds": train_seconds,
-        "stopped_early": state["stopped"],
-        "images": {"pretrain": len(pretrain), "train": len(data.train), "test": len(data.test)},
-        "classes": data.classes,
-        "history": state["history"],
-        **_environment(device),
-    }
-    _save(folder / "result.json", result)
-    return _load(folder / "result.json")
+def _announce(config: Config, data: Images, pretrain: int, device: torch.device) -> None:
+    classes = f"{len(data.classes)} classes: {_quoted(data.classes, 20)}"
+    _say(classes if data.classes else "no classes")
+    _say(f"{len(data.train)} training images and {len(data.test)} test; pretraining on {pretrain}")
+    _say(f"{config.method}, {config.triplets} triplets, on {device}, in {str(config.folder)!r}")
+    if device.type == "cpu" and config.width >= 32:
+        _say("note: without a GPU this can take a day or more; --quick takes minutes")
 
 
 def load_encoder(path: PathLike) -> Encoder:
     """The trained encoder in a run's folder, on the CPU and in eval mode."""
     path = Path(path).expanduser()
+    if (path / "checkpoint.pt").exists() and not (path / "encoder.pt").exists():
+        _say(f"note: the run in {str(path)!r} is unfinished; this is its latest checkpoint")
+        path = path / "checkpoint.pt"
     path = path / "encoder.pt" if path.is_dir() else path
-    _require(path.is_file(), f"{str(path)!r} does not exist; give the folder of a finished run")
+    _require(path.is_file(), f"{str(path)!r} does not exist; give the folder of a run")
     saved = _load(path, "config", "encoder")
-    with torch.random.fork_rng([]):
-        encoder = Encoder(Config(**saved["config"]))
+    encoder = _new_encoder(Config(**saved["config"]))
     encoder.load_state_dict(saved["encoder"])
     return encoder.eval()
+
+
+def _new_encoder(config: Config) -> Encoder:
+    """The encoder that a run with these settings starts from."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(_seed(config.seed, 0))
+        return Encoder(config)
+
+
+def _saved_files(config: Config, identity: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """What the run's folder holds already, if it is this run, or this run with fewer epochs."""
+    paths = [config.folder / name for name in RUN_FILES]
+    saved = {path.name: _load(path, *identity) for path in paths if path.exists()}
+    holds, remedy = f"{str(config.folder)!r} holds a run", "choose another --out"
+    for file in saved.values():
+        theirs = Config(**file["config"]).settings
+        changed = {k: f"{k} was {v}" for k, v in theirs.items() if v != config.settings[k]}
+        other = f"{holds} with other settings ({', '.join(changed.values())})"
+        _require(changed.keys() <= {"epochs"}, f"{other}; {remedy}")
+        _require(
+            file["data_checksum"] == identity["data_checksum"],
+            f"{holds} on other images, or on these as an earlier release misread them, so it "
+            f"cannot resume (load_encoder still opens it); {remedy}",
+        )
+        if changed and not _finished(saved, config):
+            done = len(file["history"]) if "history" in file else theirs["epochs"]
+            cosine = "under a cosine every epoch's rate depends on the length, so that is fixed"
+            _require(config.schedule == "fixed", f"{other}, and {cosine}; {remedy}")
+            _require(done <= config.epochs, f"{other}, which has trained for longer; {remedy}")
+            _require(not file.get("stopped"), f"{other}, which after_step ended early; {remedy}")
+    return saved
+
+
+def _finished(saved: dict[str, dict[str, Any]], config: Config) -> dict[str, Any] | None:
+    result = saved.get("result.json")
+    return result if result and result["config"]["epochs"] == config.epochs else None
 
 
 def _device(name: str) -> torch.device:
@@ -1675,21 +2281,6 @@ def _device(name: str) -> torch.device:
     present = ["cpu", *(["cuda", *gpus] if torch.cuda.is_available() else [])]
     _require(name in present, f"--device {name!r} is not available; use {' or '.join(present)}")
     return torch.device(name)
-
-
-def _saved_files(config: Config) -> dict[str, dict[str, Any]]:
-    """What the run's folder holds already, if it belongs to these settings."""
-    paths = [config.folder / name for name in ("result.json", "encoder.pt", "checkpoint.pt")]
-    saved = {path.name: _load(path, "config", "data_checksum") for path in paths if path.exists()}
-    for file in saved.values():
-        theirs = Config(**file["config"]).settings
-        changed = [f"{k} was {theirs[k]}" for k, v in config.settings.items() if v != theirs[k]]
-        _require(
-            not changed,
-            f"{str(config.folder)!r} holds a run with other settings ({', '.join(changed)}); "
-            "choose another --out",
-        )
-    return saved
 
 
 def _subsets(count: int, config: Config) -> tuple[Tensor, Tensor]:
@@ -1706,18 +2297,6 @@ def _subsets(count: int, config: Config) -> tuple[Tensor, Tensor]:
     return pretrain, order[kept:]
 
 
-@contextlib.contextmanager
-def _isolated(device: torch.device) -> Iterator[None]:
-    """Turn on TF32 for a GPU, and give the caller back its precision and random state."""
-    precision, cuda = torch.get_float32_matmul_precision(), device.type == "cuda"
-    with torch.random.fork_rng([device] if cuda else []), torch.enable_grad():
-        torch.set_float32_matmul_precision("high" if cuda else precision)
-        try:
-            yield
-        finally:
-            torch.set_float32_matmul_precision(precision)
-
-
 def _environment(device: torch.device) -> dict[str, Any]:
     versions = {m.__name__: str(m.__version__) for m in (torch, torchvision, np, scipy)}
     versions |= {"ocsvm_contrastive": __version__, "python": platform.python_version()}
@@ -1728,9 +2307,7 @@ def _environment(device: torch.device) -> dict[str, Any]:
     return {"versions": versions, "hardware": {"device": name, "threads": torch.get_num_threads()}}
 
 
-# ==================================================================================================
-# Command line
-# ==================================================================================================
+# The command line ---------------------------------------------------------------------------------
 
 
 class _Parser(argparse.ArgumentParser):
@@ -1759,7 +2336,9 @@ def _plain_errors() -> Iterator[None]:
         yield
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
-    except (torch.OutOfMemoryError, MemoryError):
+    except (RuntimeError, MemoryError) as error:
+        if not _out_of_memory(error):
+            raise
         sys.exit("error: out of memory; lower --batch-size, --size, or with --exact, --triplets")
     except KeyboardInterrupt:
         _say("interrupted; the same command resumes from the last finished epoch")
@@ -1772,8 +2351,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         config = Config(**vars(parser.parse_args(argv)))
         result = run(config)
         _say(f"results and encoder are in {str(config.folder)!r}")
-        scores = {key: result[key] for key in ("accuracy", "knn_accuracy", "validation_accuracy")}
-        shown = [f"{key} {value:.2f}%" for key, value in scores.items() if value is not None]
+        shown = [f"{key} {result[key]:.2f}%" for key in SCORES if result[key] is not None]
         print("  ".join([*shown, f"{result['seconds']:.0f} s"]))
 
 

@@ -5,37 +5,50 @@ usage() {
     cat <<'TEXT'
 usage: bash reproduce.sh COMMAND [flags]      (COMMAND --help lists its flags)
 
-  quick            the SVM, DCL and an untrained encoder on generated shapes
+  quick            the SVMs, two losses and an untrained encoder on generated shapes
   test             the proofs and all other tests
   cifar10, stl10   the paper's table and figures
-  controls         is it the QP that helps? tuned baselines and controls, on CIFAR-10
-  bench            time, memory and error of the SVM step
+  controls         a fair contest, with every method tuned, on CIFAR-10
+  bench            time, memory and error of the SVM steps
   agreement        accuracy after training with the fast step and the exact one
   loading          time and memory of reading images
   overlap, biases, drift   the companion papers' experiments
+  docs             rebuild the docs' tables and pictures from studies/results
 TEXT
 }
 
+# Each command asks only for what it imports. Without cvxopt, scipy solves the exact dual.
+needs=(torch torchvision scipy tqdm matplotlib)
 case "${1:-}" in
-    quick | bench | agreement | loading | overlap | biases | drift) program=(-m "studies.$1") ;;
-    controls) program=(-m studies.controls --dataset cifar10) ;;
-    cifar10 | stl10) program=(-m studies.paper --dataset "$1") ;;
-    test) program=(-m pytest) ;;
+    quick) program=(studies.paper.quick); unset 'needs[4]' ;;
+    cifar10 | stl10) program=(studies.paper --dataset "$1") ;;
+    controls) program=(studies.paper.controls --dataset cifar10) ;;
+    bench) program=(studies.benchmarks.step) ;;
+    agreement | loading) program=("studies.benchmarks.$1") ;;
+    overlap | biases | drift) program=("studies.companions.$1") ;;
+    docs) program=(studies.docs) ;;
+    test) program=(pytest); needs+=(cvxopt hypothesis pytest sklearn) ;;
     -h | --help) usage; exit ;;
     *) usage >&2; exit 2 ;;
 esac
 
 root=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
-ready() {
-    "$1" -c 'import torch, torchvision, scipy, cvxopt, matplotlib, hypothesis, pytest, sklearn
-assert torch.__version__ >= "2.11"' 2>/dev/null
+missing() {
+    "$1" - "${needs[@]}" <<'PYTHON'
+import importlib.metadata, importlib.util, sys
+absent = [name for name in sys.argv[1:] if not importlib.util.find_spec(name)]
+if "torch" not in absent and [*map(int, importlib.metadata.version("torch").split(".")[:2])] < [2, 11]:
+    absent.append("torch>=2.11")
+print(*absent)
+PYTHON
 }
 python=$(command -v python || command -v python3)
-if ! ready "$python"; then
-    if ! ready "$root/.venv/bin/python"; then
-        echo "installing the requirements into $root/.venv" >&2
-        "$python" -m venv "$root/.venv"
-        "$root/.venv/bin/python" -m pip install --quiet -r "$root/requirements.txt"
+if absent=$(missing "$python") && [[ $absent ]]; then
+    if [[ ! -x $root/.venv/bin/python || $(missing "$root/.venv/bin/python") ]]; then
+        echo "this Python lacks $absent; installing the requirements into $root/.venv" >&2
+        "$python" -m venv "$root/.venv" &&
+            "$root/.venv/bin/python" -m pip install --quiet -r "$root/requirements.txt" ||
+            { echo "error: that failed; install ${absent/sklearn/scikit-learn} for $python" >&2; exit 1; }
     fi
     python=$root/.venv/bin/python
 fi
@@ -44,4 +57,4 @@ fi
 export MALLOC_MMAP_MAX_=${MALLOC_MMAP_MAX_:-0} MALLOC_TRIM_THRESHOLD_=${MALLOC_TRIM_THRESHOLD_:-4000000000}
 export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
 if [[ $1 == test ]]; then cd "$root"; fi
-exec "$python" "${program[@]}" "${@:2}"
+exec "$python" -m "${program[@]}" "${@:2}"

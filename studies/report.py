@@ -1,16 +1,23 @@
-"""Markdown, figures and JSON, written the same way by every study."""
+"""Tables and pictures, made the same way by every study from its records alone."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.figure import Figure
 
-import ocsvm_contrastive as oc
+from studies.records import Record
 
 NOT_RUN = "not run"
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")  # Okabe–Ito
+MARKERS = "os^Dv<>"
+Parts = dict[str, str | Figure]  # a report: its tables and pictures, by name
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
@@ -31,30 +38,45 @@ def exponent(x: Sequence[float], y: Sequence[float]) -> float:
     return float(np.polyfit(np.log(x), np.log(y), 1)[0])
 
 
-def panels(count: int = 1) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(4.2 * count + 1, 3.4), dpi=90, layout="constrained")
-    return figure, figure.subplots(1, count, squeeze=False)[0]
+def hardware(found: Iterable[Record]) -> str:
+    def describe(r: Record) -> str:
+        machine = "{device}, threads: {threads}".format(**r["hardware"])
+        return f"{machine}, torch {r['versions']['torch']}"
+
+    return f"Hardware: {'; '.join(sorted(set(map(describe, found)))) or 'none yet'}."
 
 
-def publish(
-    stem: Path,
-    parts: Sequence[str],
-    data: dict[str, Any],
-    device: str,
-    figure: Figure | None = None,
-) -> None:
-    """Write stem.md, stem.json and perhaps stem.png, and print the Markdown."""
-    environment = oc._environment(oc._device(device))
-    oc._save(stem.with_suffix(".json"), data | environment)
-    if figure:
-        figure.savefig(stem.with_suffix(".png"))
-        parts = [*parts, f"![{stem.name}]({stem.name}.png)"]
-    text = "\n\n".join(parts) + "\n"
+def panels(count: int = 1, **options: Any) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(4.2 * count + 1.8, 3.7), dpi=100, layout="constrained")
+    row = figure.subplots(1, count, squeeze=False, **options)[0]
+    for axes in row:
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, row
+
+
+def style(i: int, marked: bool = True) -> dict[str, Any]:
+    """The i-th line's look. Markers tell lines apart where colours do not."""
+    marker = MARKERS[i % len(MARKERS)] if marked else None
+    return {"color": COLOURS[i % len(COLOURS)], "marker": marker, "markersize": 5}
+
+
+def band(axes: Any, x: Sequence[float], seeds: Sequence[Sequence[float]], **look: Any) -> None:
+    """A line through the means, with a bar of one standard deviation over each point's seeds."""
+    means = [np.mean(values) if len(values) else np.nan for values in seeds]
+    errors = [np.std(values, ddof=1) if len(values) > 1 else np.nan for values in seeds]
+    axes.errorbar(x, means, errors if max(map(len, seeds), default=0) > 1 else None, **look)
+
+
+def publish(stem: Path, parts: Parts) -> None:
+    """Write stem.md and its pictures, and print the Markdown."""
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    blocks = []
+    for name, part in parts.items():
+        if isinstance(part, Figure):
+            part.savefig(stem.with_name(f"{name}.png"))
+            part = f"![{name}]({name}.png)"
+        blocks += [f"## {name.capitalize()}", part]
+    text = "\n\n".join(blocks) + "\n"
     stem.with_suffix(".md").write_text(text, encoding="utf-8")
     print(text)
-    oc._say(f"written to {str(stem.with_suffix('.md'))!r}")
-
-
-def hardware(device: str) -> str:
-    found = oc._environment(oc._device(device))["hardware"]
-    return f"{found['device']}, {found['threads']} threads, torch {torch.__version__}"
+    say(f"written to {str(stem.with_suffix('.md'))!r}")

@@ -1,12 +1,15 @@
 """Random problems, toy networks, and references that share no code with the module."""
 
 import copy
+import re
 from pathlib import Path
 
+import cvxopt
 import numpy as np
 import scipy.optimize
 import torch
 from hypothesis import strategies as st
+from PIL import Image
 from torch import nn
 
 import ocsvm_contrastive as oc
@@ -105,10 +108,45 @@ def loop_of_backwards(model, views, triplets):
     return torch.stack(rows), f.detach()
 
 
-def true_step(model, views, triplets, C):
+def membership(n, anchors=None):
+    """[G, n]: which group each triplet is in."""
+    anchors = np.zeros(n) if anchors is None else np.asarray(anchors)
+    return (np.unique(anchors)[:, None] == anchors).astype(float)
+
+
+def dense_dual(K, f, C, eta=1, ridge=0, anchors=None):
+    """The α of max α·f − ½ηαᵀKα − ½λ‖α‖², straight from CVXOPT."""
+    K, f, n = np.asarray(K, float), np.asarray(f, float), len(f)
+    P, A = eta * K + ridge * n * np.eye(n), membership(n, anchors)
+    box, size = np.vstack([-np.eye(n), np.eye(n)]), np.abs(P).max() or 1
+    data = P / size, -f / size, box, np.repeat([0.0, C], n), A, np.full(len(A), 1 / len(A))
+    options = {"show_progress": False, "abstol": 1e-14, "reltol": 1e-14, "feastol": 1e-11}
+    return np.array(cvxopt.solvers.qp(*map(cvxopt.matrix, data), options=options)["x"]).ravel()
+
+
+def true_step(model, views, triplets, C, per_anchor=False, **family):
     J, f = loop_of_backwards(model, views, triplets)
-    J = J.double()
-    return oc.solve_dual(J @ J.T, f, C).alpha @ J
+    J, anchors = J.double(), triplets[:, 0] if per_anchor else None
+    return torch.from_numpy(dense_dual(J @ J.T, f, C, anchors=anchors, **family)) @ J
+
+
+def docs_code(page):
+    """The page's Python blocks."""
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
+
+
+def put(path, image=None, **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    (image or Image.new("RGB", (8, 8))).save(path, **options)
+
+
+class Apply(nn.Module):
+    def __init__(self, function, *parts):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(parts)
+
+    def forward(self, x):
+        return self.function(x, *self.parts)
 
 
 def relative_error(value, truth):

@@ -1,0 +1,271 @@
+"""Time, peak memory and error of the SVM steps, beside their rivals and a plain DCL step.
+
+Each measurement has a process to itself, so that its peak memory is its own. There it takes turns
+with DCL steps, so that a ratio holds even where the machine's speed drifts.
+"""
+
+import copy
+import cProfile
+import importlib.util
+import multiprocessing
+import pstats
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import ocsvm_contrastive as oc
+from studies import flags, records, report
+from studies.records import Record
+
+C = 0.15
+ANCHOR_SVM = oc.Config(method="anchor-svm")
+OURS: dict[str, Any] = {"eta": ANCHOR_SVM.eta, "ridge": ANCHOR_SVM.ridge, "per_anchor": True}
+Solved = oc.DualSolution | None
+Way = Callable[[nn.Module, Tensor, Tensor], Solved]
+
+
+def loss(name: str) -> Way:
+    def step(model: nn.Module, views: Tensor, triplets: Tensor) -> Solved:
+        oc.contrastive_loss(name, model(views), triplets).backward()
+        return None
+
+    return step
+
+
+def from_kernel(K: Tensor, f: Tensor) -> Solved:
+    solution = oc.solve_dual(K, f, C)
+    f.backward(solution.alpha.to(f))
+    return solution
+
+
+def batched(model: nn.Module, views: Tensor, triplets: Tensor) -> Solved:
+    f, weights = oc.triplet_values(model(views), triplets), list(model.parameters())
+    J, rows = f.new_empty(len(f), sum(p.numel() for p in weights)), torch.eye(len(f)).to(f)
+    for part, chunk in zip(J.split(5), rows.split(5), strict=True):
+        grads = torch.autograd.grad(f, weights, chunk, retain_graph=True, is_grads_batched=True)
+        torch.cat([g.flatten(1) for g in grads], 1, out=part)
+    return from_kernel(J @ J.T, f)
+
+
+def torchjd(model: nn.Module, views: Tensor, triplets: Tensor) -> Solved:
+    from torchjd.autogram import Engine
+
+    if "engine" not in vars(model):  # it hooks the model, and must do so only once
+        torch.func.replace_all_batch_norm_modules_(model)  # it refuses running statistics
+        vars(model)["engine"] = Engine(model, batch_dim=None)  # None, since BatchNorm couples views
+    f = oc.triplet_values(model(views), triplets)
+    return from_kernel(vars(model)["engine"].compute_gramian(f), f)
+
+
+def svm(bfloat16: bool = False, **options: Any) -> Way:
+    def step(model: nn.Module, views: Tensor, triplets: Tensor) -> Solved:
+        with torch.autocast(views.device.type, torch.bfloat16, bfloat16):
+            return oc.svm_backward(model, views, triplets, C, **options)
+
+    return step
+
+
+WAYS = {
+    "dcl": loss("dcl"),
+    "sparsemax": loss("sparsemax"),
+    "anchor-svm": svm(**OURS),
+    "anchor-svm, long": svm(**OURS, tol=0.01),
+    "loop": svm(exact=True),  # the paper's way: a backward for each triplet, then CVXOPT
+    "long": svm(tol=0.03),
+    "batched": batched,
+    "torchjd": torchjd,
+    "fast": svm(),
+    "loose": svm(tol=0.3),
+    "bfloat16": svm(bfloat16=True),
+}
+
+
+def peak_mib(device: torch.device) -> float:
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    host *= 1 if sys.platform == "darwin" else 1024
+    return (torch.cuda.max_memory_allocated(device) if device.type == "cuda" else host) / 2**20
+
+
+def solver_share(step: Callable[[], object]) -> float:
+    """The share of a step that the solver spends on the host, outside its products with K."""
+    with cProfile.Profile() as profile:
+        step()
+    stats: Any = pstats.Stats(profile)
+    spent = {name: row[3] for (file, _, name), row in stats.stats.items() if file == oc.__file__}
+    return (spent["_solve_matrix_free"] + spent["_output_kernel"] - spent["K"]) / stats.total_tt
+
+
+def measure(way: str, config: oc.Config, problem: Path, seconds: float) -> dict[str, Any]:
+    """Repeat one way's step for about `seconds`, and leave its Δ beside the problem's file."""
+    device = torch.device(config.device)
+    model, views, triplets = torch.load(problem, device, weights_only=False)
+    if device.type == "cuda":  # as in training, and for every way alike
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+    plain, everything = copy.deepcopy(model), oc.sample_triplets(config.batch_size, device=device)
+
+    def timed(way: str, model: nn.Module, triplets: Tensor) -> tuple[float, Solved]:
+        model.zero_grad()
+        start = time.perf_counter()
+        solution = WAYS[way](model, views, triplets)
+        views[0, 0, 0, 0].item()  # waits for a GPU
+        return time.perf_counter() - start, solution
+
+    small = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Flatten()).to(device)
+    WAYS[way](small, views[:8, :, :4, :4], oc.sample_triplets(4, device=device))  # set-up
+    before = peak_mib(device)
+    first, solution = timed(way, model, triplets)
+    row: dict[str, Any] = {"MiB": peak_mib(device) - before}
+    torch.save([p.grad for p in model.parameters()], problem.with_name(way))
+    times: list[float] = []
+    floors = [timed("dcl", plain, everything)[0] for _ in range(2)][1:]  # the first warms up
+    while first + sum(times) < seconds:
+        times.append(timed(way, model, triplets)[0])
+        floors.append(timed("dcl", plain, everything)[0])
+    row |= {"seconds": statistics.median(times or [first]), "repeats": len(times) or 1}
+    row["dcl_seconds"] = statistics.median(floors)
+    if solution:
+        eta = OURS["eta"] if way.startswith("anchor-svm") else 1
+        row |= {
+            "products": solution.products,
+            "bound": (solution.gap / eta) ** 0.5 / solution.step_norm,
+        }
+    if way == "anchor-svm":
+        row["solver_share"] = solver_share(lambda: timed(way, model, triplets))
+    return row
+
+
+def compare(ways: list[str], config: oc.Config, problem: Path, seconds: float) -> dict[str, Any]:
+    """Each way's measurements. The first is the reference for the others' errors."""
+
+    def step(way: str) -> Tensor:
+        return torch.cat([g.flatten() for g in torch.load(problem.with_name(way), "cpu")]).double()
+
+    context, rows = multiprocessing.get_context("forkserver"), {}
+    context.set_forkserver_preload(["ocsvm_contrastive", "studies.report"])
+    for way in ways:
+        try:
+            with ProcessPoolExecutor(1, context) as pool:
+                rows[way] = pool.submit(measure, way, config, problem, seconds).result()
+        except RuntimeError as error:  # a rival may run out of memory, or be killed for it
+            if way == ways[0]:
+                raise
+            rows[way] = {"failed": str(error).partition("\n")[0][:80]}
+            continue
+        if way != ways[0]:
+            rows[way]["error"] = float((step(way) - step(ways[0])).norm() / step(ways[0]).norm())
+        report.say(f"  {way}: {rows[way]}")
+    return rows
+
+
+def trained(method: str, steps: float, shared: dict[str, Any]) -> oc.Encoder:
+    """An encoder after that many steps of the method's own training; with inf, one epoch."""
+
+    class Enough(Exception):
+        """Carries the encoder out of the run, whose probe is not needed."""
+
+    def watch(step: oc.Step) -> None:
+        if step.number >= (steps if steps < torch.inf else epoch):
+            raise Enough(step.encoder)
+
+    with tempfile.TemporaryDirectory() as out:
+        config = oc.Config(method=method, out=out, **shared)
+        epoch = round(config.fraction * len(oc._dataset(config).train)) // config.batch_size
+        try:
+            oc.run(config, after_step=watch)
+        except Enough as enough:
+            return enough.args[0]
+    raise ValueError("--train-steps is longer than a whole run; lower it")
+
+
+def encoders(args: Any, shared: dict[str, Any]) -> Iterator[tuple[str, nn.Module]]:
+    if args.encoder:
+        yield "given", oc.load_encoder(args.encoder).train()
+        return
+    yield "fresh", oc._new_encoder(oc.Config(**shared))
+    if args.train_steps:
+        yield "after DCL", trained("dcl", args.train_steps, shared)
+    if args.own_steps:
+        yield "after anchor-svm", trained("anchor-svm", args.own_steps, shared)
+
+
+def parts(found: list[Record]) -> report.Parts:
+    page: report.Parts = {}
+    for width, lines in records.grouped(found, "width").items():
+        rows = []
+        for r in lines:
+            c = r["config"]
+            if "failed" in r:
+                rows.append([c["encoder"], c["triplets"], c["way"], f"failed: {r['failed']}"])
+                continue
+            peers = records.where(lines, encoder=c["encoder"])
+            (dcl,) = records.where(peers, way="dcl")
+            loop = records.where(peers, way="loop", triplets=c["triplets"])
+            rows.append([c["encoder"], c["triplets"], c["way"], f"{r['seconds']:.3g}"])
+            rows[-1] += [
+                f"{r['seconds'] / r['dcl_seconds']:.2f}",
+                f"{loop[0]['seconds'] / r['seconds']:.1f}" if loop else "",
+                f"{r['MiB'] / max(dcl['MiB'], 1):.2f}",
+                r.get("products") or "",
+                *(f"{r[k]:.1%}" if k in r else "" for k in ("error", "bound", "solver_share")),
+            ]
+        header = ["Encoder", "n", "Way", "Seconds", "× DCL", "Speed-up", "Memory × DCL"]
+        header += ["Products", "Error", "Certified", "Solver's share"]
+        page[f"width-{width}"] = report.table(header, rows) + "\n\n" + report.hardware(lines)
+    return page
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = flags.Parser(__doc__, ["data", "width", "stem_stride", "batch_size", "device"])
+    add, rivals = parser.add_argument, ["loop", "batched", "torchjd", "loose", "bfloat16"]
+    add("--triplets", dest="sizes", nargs="+", default=["20", "100", "1000", "all"], help="each n")
+    add("--rivals", nargs="*", default=rivals[:4], choices=rivals, help="ways besides the fast one")
+    add("--rivals-up-to", type=int, default=100, help="the largest n for rivals (default: 100)")
+    add("--train-steps", type=int, default=780, help="of DCL, for an encoder; 0 for none")
+    add("--own-steps", type=int, default=torch.inf, help="of anchor-svm (default: an epoch)")
+    add("--encoder", help="a run's folder, of the same width: time its encoder and no other")
+    add("--seconds", type=float, default=10, help="repeat a step for this long (default: 10)")
+    args = parser.read(argv, "runs/bench")
+    if "torchjd" in args.rivals and not importlib.util.find_spec("torchjd"):
+        report.say("note: TorchJD is left out; pip install torchjd to include it")
+        args.rivals = [way for way in args.rivals if way != "torchjd"]
+    shared = args.base | {"dataset": "cifar10" if args.base.get("data") else "shapes"}
+    if shared.get("device", "auto") == "auto":
+        shared["device"] = "cuda" if torch.cuda.is_available() else "cpu"
+    config = oc.Config(**shared)
+    images, B = oc._dataset(config).train, config.batch_size
+    torch.manual_seed(0)
+    views = oc._augment(images[torch.randperm(len(images))[:B].repeat(2)], config.size)
+    problems = {n: oc.sample_triplets(B, oc.Config(triplets=n, **shared).n) for n in args.sizes}
+    settings = {k: getattr(config, k) for k in ("dataset", "width", "stem_stride", "batch_size")}
+    found = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, model in encoders(args, shared):
+            contests = [("all", oc.sample_triplets(B), [way]) for way in ("dcl", "sparsemax")]
+            if name != "after DCL" and args.own_steps:
+                contests.append(("all", oc.sample_triplets(B), ["anchor-svm, long", "anchor-svm"]))
+            for n, triplets in problems.items() if name != "after anchor-svm" else ():
+                ways = args.rivals if len(triplets) <= args.rivals_up_to else []
+                reference = "loop" if "loop" in ways else "long"
+                contests.append((n, triplets, [*dict.fromkeys([reference, "fast", *ways])]))
+            for n, triplets, ways in contests:
+                report.say(f"{name} encoder, {n} triplets")
+                model.zero_grad()
+                torch.save((model, views, triplets), problem := Path(scratch, "problem"))
+                for way, row in compare(ways, config, problem, args.seconds).items():
+                    about = settings | {"encoder": name, "triplets": n, "way": way}
+                    found.append(records.new(about, config.device, **row))
+    records.write(args.out.with_suffix(".jsonl"), found)
+    report.publish(args.out, parts(found))
+
+
+if __name__ == "__main__":
+    flags.launch(main)

@@ -1,0 +1,1 @@
+"""The experiments of three companion papers."""

@@ -1,0 +1,193 @@
+"""NTK drift and PCA (Anil, Esser and Ghoshdastidar, 2024), and the drift of our triplet kernel."""
+
+import argparse
+import copy
+import math
+import tempfile
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector
+
+import ocsvm_contrastive as oc
+from studies import flags, report
+from studies.companions import common
+from studies.records import Record
+
+OUTPUT, RATE = 8, 1.0
+CLAIMS = {
+    "dot": ("NTK, dot product (steps to pass 1)", "large within O(log M) steps"),
+    "cosine": ("NTK, cosine", "small for O(M^1/6) steps"),
+    "orthonormal": ("C(t), cosine", "O(t M^-0.5)"),
+}
+
+
+def h(x: Tensor, V: Tensor, W: Tensor) -> Tensor:
+    return (x @ V.T).relu() @ W / math.sqrt(len(V))
+
+
+def loss(z: Tensor) -> Tensor:
+    """The mean of s(x, x⁻) − s(x, x⁺). Row i + N is row i's positive and row i − 1's negative."""
+    anchor, positive = z.chunk(2)
+    return (anchor * (positive.roll(-1, 0) - positive)).sum(1).mean()
+
+
+def ntk(x: Tensor, V: Tensor, W: Tensor) -> Tensor:
+    """The NTK of h's first output."""
+    u = (x @ V.T).relu()
+    gates = (u > 0) * W[:, 0]
+    return (u @ u.T + (x @ x.T) * (gates @ gates.T)) / len(V)
+
+
+def contrast(x: Tensor, V: Tensor) -> Tensor:
+    """C, the symmetric part of the mean of u(u⁺ − u⁻)ᵀ / M, for which the loss is −tr(WᵀCW)."""
+    anchor, positive = (x @ V.T).relu().chunk(2)
+    C = anchor.T @ (positive - positive.roll(-1, 0)) / (len(anchor) * len(V))
+    return (C + C.T) / 2
+
+
+def orthonormal(W: Tensor) -> Tensor:
+    """The nearest matrix with orthonormal columns."""
+    U, _, Vh = torch.linalg.svd(W, full_matrices=False)
+    return U @ Vh
+
+
+def pca_ratio(x: Tensor, V: Tensor, steps: int) -> float:
+    """The loss that descent on an orthonormal W reaches, over that of C's top eigenvectors."""
+    values = torch.linalg.eigvalsh(contrast(x, V))
+    W = orthonormal(torch.randn(len(V), OUTPUT).to(V))
+    for _ in range(steps):
+        W = orthonormal(
+            W - 0.4 / values.abs().max() * torch.func.grad(lambda W: loss(h(x, V, W)))(W)
+        )
+    return float(loss(h(x, V, W)) / -values[-OUTPUT:].sum())
+
+
+def drift(x: Tensor, kind: str, M: int, steps: int) -> list[tuple[int, float]]:
+    """(t, the NTK's relative drift), or for an orthonormal W, (t, ‖C(t) − C(0)‖).
+
+    It ends once the drift passes 1, since the dot-product loss is unbounded and soon overflows.
+    """
+
+    def constrain(W: Tensor) -> Tensor:  # scaled, so that its entries stay of order 1
+        return math.sqrt(M) * orthonormal(W) if kind == "orthonormal" else W
+
+    def watched() -> Tensor:
+        return contrast(x, V) if kind == "orthonormal" else ntk(x[:100], V, W)
+
+    def objective(V: Tensor, W: Tensor) -> Tensor:
+        return loss(h(x, V, W) if kind == "dot" else F.normalize(h(x, V, W)))
+
+    V, W = torch.randn(M, x.shape[1]), constrain(torch.randn(M, OUTPUT))
+    start, found = watched(), []
+    unit = 1 if kind == "orthonormal" else start.norm()
+    for t in range(1, steps + 1):
+        dV, dW = torch.func.grad(objective, (0, 1))(V, W)
+        V, W = V - RATE * dV, constrain(W - RATE * dW)
+        if t <= 32 or t % 16 == 0:
+            found.append((t, float((watched() - start).norm() / unit)))
+            if found[-1][1] > 1:
+                break
+    return found
+
+
+def summary(kind: str, seeds: list[list[list[tuple[int, float]]]], widths: list[int]) -> list[str]:
+    """For each width, the steps to a drift of 1 (dot) or the final drift; then fitted exponents."""
+    by_width = [[curve[-1] for curve in curves] for curves in zip(*seeds, strict=True)]
+    if kind == "dot":
+        cells = [report.spread((t for t, _ in ends), 0) + " steps" for ends in by_width]
+    else:
+        cells = [report.spread((value for _, value in ends), 3) for ends in by_width]
+    common = min(len(curve) for curves in seeds for curve in curves) - 1
+    in_width = (report.exponent(widths, [c[common][1] for c in curves]) for curves in seeds)
+    in_steps = (report.exponent(*zip(*curves[-1], strict=True)) for curves in seeds)
+    return [*cells, report.spread(in_width, 2), report.spread(in_steps, 2)]
+
+
+def resnet(args: argparse.Namespace, seed: int) -> dict[int, dict[str, float]]:
+    """Follow the kernel of 20 fixed triplets of test images through an SVM run on shapes."""
+    config = common.small(args, False, seed=seed, exact=True, epochs=1)
+    torch.manual_seed(seed)
+    encoder, B = common.untrained(config), config.batch_size
+    views = oc._augment(oc._dataset(config).test[:B].repeat(2, 1, 1, 1), config.size)
+    triplets, origin = (
+        oc.sample_triplets(B, 20),
+        parameters_to_vector(encoder.parameters()).detach(),
+    )
+
+    def linearise(encoder: oc.Encoder) -> tuple[Tensor, Tensor, Tensor]:
+        J, z = oc.triplet_gradients(encoder, views, triplets), copy.deepcopy(encoder)(views)
+        return J, J.double() @ J.double().T, oc.triplet_values(z.detach(), triplets)
+
+    (J0, K0, f0), found = linearise(encoder), {}
+
+    def watch(step: oc.Step) -> None:
+        if step.number in (1, 4, 16, 128):
+            _, K, f = linearise(step.encoder)
+            moved = parameters_to_vector(step.encoder.parameters()).detach() - origin
+            true, stale = (oc.solve_dual(k, f, config.C) for k in (K, K0 * K.norm() / K0.norm()))
+            error = stale.alpha - true.alpha
+            found[step.number] = {
+                "‖K − K₀‖ / ‖K₀‖": float((K - K0).norm() / K0.norm()),
+                "cos(K, K₀)": float((K * K0).sum() / (K.norm() * K0.norm())),
+                "Step error with α from K₀": float((error @ K @ error).sqrt()) / true.step_norm,
+                "Error in f − f₀ with ∇f frozen": float(
+                    (f - f0 - J0 @ moved).norm() / (f - f0).norm()
+                ),
+            }
+
+    with tempfile.TemporaryDirectory() as config.out:  # a finished run would not be watched
+        oc.run(config, after_step=watch)
+    return found
+
+
+def measure(args: argparse.Namespace, seed: int) -> dict[str, Any]:
+    widths, steps = ([16, 32], 2) if args.tiny else ([16, 64, 256, 1024], 256)
+    images = oc._dataset(common.small(args, True)).train
+    torch.manual_seed(seed)
+    views = oc._augment(images[torch.randperm(len(images))[:1000].repeat(2)], 8).flatten(1)
+    x = F.normalize(views - views.mean(0))
+    return {
+        "widths": widths,
+        "steps": steps,
+        "pca": pca_ratio(x, torch.randn(64, x.shape[1]), 10 if args.tiny else 1000),
+        "drift": {kind: [drift(x, kind, M, steps) for M in widths] for kind in CLAIMS},
+        "resnet": resnet(args, seed),
+    }
+
+
+def parts(found: list[Record]) -> report.Parts:
+    widths, rows = found[0]["widths"], []
+    figure, panels = report.panels(3)
+    for axes, (kind, (name, claim)) in zip(panels, CLAIMS.items(), strict=True):
+        seeds = [r["drift"][kind] for r in found]
+        rows.append([name, claim, *summary(kind, seeds, widths)])
+        for seed, by_width in enumerate(seeds):
+            for i, (M, curve) in enumerate(zip(widths, by_width, strict=True)):
+                look = report.style(i) | {"markevery": [0], "linewidth": 1}
+                axes.plot(*np.transpose(curve), label=None if seed else f"M = {M}", **look)
+        axes.set(xscale="log", yscale="log", xlabel="steps", ylabel="drift", title=name)
+    panels[0].legend(title="a line for each seed")
+    header = [f"Drift after {found[0]['steps']} steps", "Paper", *(f"M = {M}" for M in widths)]
+    kernel = [
+        [t, *(report.spread((r["resnet"][t][k] for r in found), 2) for k in row)]
+        for t, row in found[0]["resnet"].items()
+    ]
+    ratio = report.spread((r["pca"] for r in found), 4)
+    return {
+        "claims": report.table([*header, "Exponent of M", "Exponent of t, widest"], rows)
+        + f"\n\nDescent on an orthonormal W reaches {ratio} of PCA's optimum.",
+        "widths": figure,
+        "resnet": report.table(["SVM steps", *found[0]["resnet"]["1"]], kernel),
+    }
+
+
+def main(argv: list[str] | None = None) -> None:
+    common.conduct("drift", common.options(__doc__, argv), measure, parts)
+
+
+if __name__ == "__main__":
+    flags.launch(main)

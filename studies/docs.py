@@ -1,0 +1,67 @@
+"""Rebuild every table and picture in the docs from studies/results. It needs no images.
+
+A page asks for a table by a pair of comments, <!-- study/part --> and <!-- end -->, and for a
+picture by linking to study-part.png.
+"""
+
+import re
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from studies import flags, records, report
+from studies.benchmarks import agreement, loading, step
+from studies.companions import biases, drift, overlap
+from studies.paper import controls, table
+
+ROOT = Path(__file__).resolve().parent.parent
+PARTS = {
+    "paper": lambda found: table.parts(records.where(found, epochs=50)),
+    "controls": controls.parts,
+    "bench": step.parts,
+    "agreement": agreement.parts,
+    "loading": loading.parts,
+    "overlap": overlap.parts,
+    "biases": biases.parts,
+    "drift": drift.parts,
+}
+
+
+def everything(root: Path) -> report.Parts:
+    found = {study: records.read(root / f"studies/results/{study}.jsonl") for study in PARTS}
+    made = {study: PARTS[study](lines) for study, lines in found.items() if lines}
+    made["short"] = table.parts(records.where(found["paper"], epochs=4))
+    return {f"{study}/{name}": part for study in made for name, part in made[study].items()}
+
+
+def pages(root: Path) -> list[Path]:
+    return [root / "README.md", *sorted(root.glob("docs/*.md"))]
+
+
+def filled(text: str, parts: report.Parts) -> str:
+    return re.sub(
+        r"<!-- (\S+/\S+) -->\n.*?<!-- end -->",
+        lambda block: f"<!-- {block[1]} -->\n{parts[block[1]]}\n<!-- end -->",
+        text,
+        flags=re.S,
+    )
+
+
+def pictures(text: str) -> list[str]:
+    return re.findall(r"!\[.*?\]\((?:docs/)?(\S+)\.png\)", text)
+
+
+def main(argv: list[str] | None = None, root: Path = ROOT) -> None:
+    flags.Parser(__doc__, []).parse_args(argv)
+    parts = everything(root)
+    for page in pages(root):
+        text = filled(page.read_text(encoding="utf-8"), parts)
+        page.write_text(text, encoding="utf-8")
+        for name in pictures(text):
+            figure = parts[name.replace("-", "/", 1)]
+            assert isinstance(figure, Figure)
+            figure.savefig(root / f"docs/{name}.png")
+
+
+if __name__ == "__main__":
+    flags.launch(main)

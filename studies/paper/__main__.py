@@ -1,0 +1,4 @@
+from studies import flags
+from studies.paper import table
+
+flags.launch(table.main)

@@ -1,0 +1,81 @@
+"""The probe and the kNN score, for any encoder."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn.neighbors import KNeighborsClassifier
+from torch import nn
+from toys import TINY
+
+import ocsvm_contrastive as oc
+
+
+def colours():
+    """Three easy classes. The 65th test image has the wrong label, and must count too."""
+    labels = torch.arange(65) % 3
+    images = (200 * F.one_hot(labels)[:, :, None, None] + torch.randint(20, (65, 3, 8, 8))).byte()
+    return oc.Images(images, images, labels, torch.cat([labels[:-1], labels[:1]]), [*"rgb"])
+
+
+@pytest.mark.parametrize("probe", ["augmented", "cached"])
+@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: m.forward, lambda m: lambda x: m(x)])
+def test_any_encoder_is_scored_in_eval_mode_and_left_as_it_was(wrap, probe):
+    layers = nn.BatchNorm2d(3), nn.Dropout(0.99), nn.AdaptiveAvgPool2d(1), nn.Flatten().eval()
+    model, images = nn.Sequential(*layers), colours()
+    before, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    with torch.inference_mode():  # as in a validation loop
+        scores = oc.evaluate(wrap(model), images, probe=probe, probe_epochs=10)
+    assert scores == pytest.approx({"accuracy": 100 * 64 / 65, "knn_accuracy": 100 * 64 / 65})
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert [m.training for m in model.modules()] == [True, True, True, True, False]
+    assert torch.equal(torch.get_rng_state(), random)
+
+
+def test_a_learning_curve_changes_nothing_and_ends_at_the_runs_own_score():
+    curve, images = [], oc._shapes(16)
+
+    def watch(step):
+        if step.number in (3, 8):
+            curve.append(oc.evaluate(step.encoder.features, images, probe="cached", probe_epochs=2))
+
+    watched = oc.run(oc.Config(**TINY, method="dcl", out="a"), after_step=watch)
+    plain = oc.run(oc.Config(**TINY, method="dcl", out="b"))
+    torch.testing.assert_close(*(oc.load_encoder(f).state_dict() for f in "ab"), rtol=0, atol=0)
+    assert watched["accuracy"] == plain["accuracy"] == pytest.approx(curve[-1]["accuracy"], abs=0.2)
+
+
+def test_the_probe_takes_no_more_images_at_once_than_training_does(monkeypatch):
+    sizes, features = set(), oc.Encoder.features
+    monkeypatch.setattr(
+        oc.Encoder, "features", lambda self, x: sizes.add(len(x)) or features(self, x)
+    )
+    oc.run(oc.Config(**TINY | {"probe": "augmented", "probe_epochs": 1, "method": "dcl"}))
+    assert max(sizes) == 2 * TINY["batch_size"]
+
+
+@pytest.mark.parametrize(
+    "features, options, cause",
+    [
+        (lambda x: x, {}, r"one tensor \[N, d\]"),
+        (lambda x: x.flatten(1) * math.nan, {}, "not finite"),
+        (nn.Flatten(), {"probe": "linear"}, "augmented or cached"),
+        (nn.Flatten(), {"probe_epochs": 0}, "1 or more"),
+    ],
+)
+def test_bad_arguments_are_refused_by_name(features, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        oc.evaluate(features, colours(), **options)
+
+
+def test_images_without_labels_are_refused():
+    with pytest.raises(ValueError, match="no labelled test images"):
+        oc.evaluate(nn.Flatten(), oc._shapes(8, 4, 0))
+
+
+def test_knn_agrees_with_scikit_learn():
+    train, labels, test = torch.randn(200, 6), torch.randint(4, [200]), torch.randn(50, 6)
+    theirs = KNeighborsClassifier(20, metric="cosine", weights=lambda d: math.e ** (-d / 0.07))
+    assert oc._knn(train, labels, test).tolist() == theirs.fit(train, labels).predict(test).tolist()

@@ -1,0 +1,358 @@
+"""svm_backward stands in for loss.backward() on the models that people bring."""
+
+import copy
+import os
+import sys
+from datetime import timedelta
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torchvision
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from toys import Apply, Residual, batch, convnet, flat_grad, mlp, relative_error, true_step
+
+import ocsvm_contrastive as oc
+
+
+def check(model, views, triplets, solver="matrix-free", within=1e-3, **options):
+    """The step equals the one from a loop of backwards with the same dropout masks."""
+    torch.manual_seed(1)
+    expected = true_step(model, views, triplets, 0.15)
+    after_one_forward = torch.get_rng_state()
+    torch.manual_seed(1)
+    solution = oc.svm_backward(model, views, triplets, 0.15, tol=within, **options)
+    assert solution.solver == solver and relative_error(flat_grad(model), expected) < within
+    assert torch.equal(torch.get_rng_state(), after_one_forward)
+
+
+def shared():
+    layer, twin = nn.Conv2d(2, 2, 3, padding=1), nn.Conv2d(2, 2, 3, padding=1)
+    twin.weight = layer.weight
+    return nn.Sequential(layer, nn.Tanh(), layer, nn.Tanh(), twin, mlp())
+
+
+def frozen(*names):
+    model = convnet()
+    for name, p in model.named_parameters():
+        p.requires_grad_(not name.startswith(names))
+    return model
+
+
+MODELS = {
+    "eval-mode BatchNorm": lambda: convnet().eval(),
+    "BatchNorm without weights": lambda: nn.Sequential(mlp(), nn.BatchNorm1d(4, affine=False)),
+    "BatchNorm first": lambda: nn.Sequential(nn.BatchNorm2d(2, momentum=None), mlp()),
+    "BatchNorm1d": lambda: nn.Sequential(mlp(), nn.BatchNorm1d(4)),
+    "other norms": lambda: nn.Sequential(nn.GroupNorm(1, 2), nn.InstanceNorm2d(2), mlp()),
+    "dropout": lambda: nn.Sequential(nn.Dropout(0.3), convnet(), nn.Dropout(0.2)),
+    "frozen stem": lambda: frozen("0.", "1."),
+    "frozen middle": lambda: frozen("3.0", "1.bias"),
+    "shared weights": shared,
+    "in-place ReLU": lambda: nn.Sequential(nn.Conv2d(2, 2, 1), nn.ReLU(inplace=True), mlp()),
+    "reflected padding": lambda: nn.Sequential(
+        Residual(nn.Conv2d(2, 2, 3, padding="same", padding_mode="reflect", groups=2)), mlp()
+    ),
+}
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_step_is_right_for_a_model_with(name, exact):
+    check(*batch(MODELS[name]), "cvxopt" if exact else "matrix-free", exact=exact)
+
+
+def test_a_torchvision_resnet():
+    model = torchvision.models.resnet18(num_classes=8)
+    check(model, torch.randn(8, 3, 32, 32), oc.sample_triplets(4, 8), within=0.02)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_transformer_on_a_dictionary_of_tokens(training):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.2, batch_first=True)
+    parts = nn.Embedding(20, 8), nn.TransformerEncoder(layer, 2)
+    model = Apply(lambda x, embed, blocks: blocks(embed(x["tokens"])).mean(1), *parts)
+    views = {"tokens": torch.randint(20, (8, 5))}
+    check(model.double().train(training), views, oc.sample_triplets(4, 12))
+
+
+def test_triplets_mined_from_labels():
+    model, views, _ = batch(convnet)
+    same = torch.tensor([0, 0, 0, 1, 1, 2, 2, 2])[:, None] == torch.tensor([0, 0, 0, 1, 1, 2, 2, 2])
+    triplets = ((same & ~torch.eye(8, dtype=bool))[:, :, None] & ~same[:, None]).nonzero()
+    check(model, views, triplets.int())
+
+
+def test_unused_and_frozen_parameters_get_no_grad():
+    model, views, triplets = batch(lambda: Apply(lambda x, net, _: net(x), frozen("0."), mlp()))
+    check(model, views, triplets)
+    assert all(p.grad is None for p in [*model.parts[1].parameters(), model.parts[0][0].weight])
+
+
+def test_gradients_accumulate_with_their_scale():
+    model, views, triplets = batch(convnet)
+    expected = true_step(model, views, triplets, 0.15) + true_step(model, -views, triplets, 0.15)
+    for part in (views, -views):
+        oc.svm_backward(model, part, triplets, 0.15, tol=1e-4, scale=0.5)
+    assert relative_error(flat_grad(model), expected / 2) < 1e-3
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_autocast_gives_nearly_the_float32_step(exact):
+    model, views, triplets = batch(convnet)
+    expected = true_step(model, views, triplets, 0.15)
+    with torch.autocast("cpu", torch.bfloat16):
+        solution = oc.svm_backward(model.float(), views.float(), triplets, 0.15, exact=exact)
+    assert solution.solver == ("cvxopt" if exact else "matrix-free")
+    assert 1e-4 < relative_error(flat_grad(model), expected) < 0.1
+
+
+def test_gradient_checkpointing_advances_the_statistics_only_as_it_does_under_a_loss():
+    def forward(x, net):
+        return checkpoint(net, x, use_reentrant=False)
+
+    model, views, triplets = batch(lambda: Apply(forward, MODELS["dropout"]()))
+    ordinary = copy.deepcopy(model)
+    ordinary(views).sum().backward()
+    oc.triplet_gradients(model, views, triplets)
+    check(model, views, triplets)
+    counts = [[b for b in m.buffers() if b.ndim == 0] for m in (model, ordinary)]
+    assert counts[0] == counts[1] == [2, 2]
+
+
+def rank_of_two(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    dist.init_process_group("gloo", store.as_uri(), timedelta(minutes=1), 2, rank)
+    model, views, triplets = batch(convnet)
+    for options in ({}, {"static_graph": True}, {"find_unused_parameters": True}):
+        own = copy.deepcopy(model)
+        parallel = nn.parallel.DistributedDataParallel(own, **options)
+        for step in (1, 2, 3):
+            parts = step * views, -step * views
+            steps = [true_step(model, part, triplets, 0.15) for part in parts]
+            idle = step == 3  # then the second rank's miner finds nothing
+            mined = tuple(triplets[: 0 if idle and rank else None].T)
+            own.zero_grad()
+            loss, _ = oc.svm_loss(parallel, parts[rank], mined, 0.15, tol=1e-4, exact=bool(rank))
+            loss.backward()
+            assert relative_error(flat_grad(own), (steps[0] + steps[1] * (not idle)) / 2) < 1e-3
+    with pytest.raises(ValueError, match="SyncBatchNorm"):
+        oc.svm_loss(nn.SyncBatchNorm.convert_sync_batchnorm(model), views, triplets, 0.15)
+
+
+def test_distributed_data_parallel_averages_the_ranks_steps(tmp_path):
+    torch.multiprocessing.spawn(rank_of_two, (tmp_path / "store",), nprocs=2)
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * ctx.saved_tensors[0] ** 2 * grad
+
+
+def self_teaching(x, net):
+    with torch.no_grad():
+        target = net(2 * x)
+    return net(x) + target
+
+
+@pytest.mark.parametrize("forward", [lambda x, net: Cube.apply(net(x)), self_teaching])
+def test_the_exact_path_serves_where_forward_mode_is_missing_or_wrong(forward):
+    with pytest.warns(UserWarning, match="using exact gradients"):
+        check(*batch(lambda: Apply(forward, mlp())), solver="cvxopt")
+
+
+def test_a_layer_used_twice_keeps_its_own_parameters_and_statistics():
+    norm = nn.BatchNorm1d(4)
+    model, views, triplets = batch(lambda: nn.Sequential(mlp(), norm, nn.Tanh(), norm))
+    before = [*model.parameters(), *model.buffers()]
+    oc.triplet_gradients(model, views, triplets)
+    check(model, views, triplets)
+    assert all(a is b for a, b in zip(before, [*model.parameters(), *model.buffers()], strict=True))
+    assert norm.num_batches_tracked == 2
+
+
+@pytest.mark.filterwarnings("ignore:using exact gradients")
+@pytest.mark.parametrize("name", ["spectral norm", "GRU"])
+def test_stateful_layers_are_served_by_one_path_or_the_other(name):
+    spectral = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Conv2d(2, 2, 1)), mlp())
+    recurrent = Apply(lambda x, gru: gru(x.flatten(2))[1][0], nn.GRU(16, 5, batch_first=True))
+    model, views, triplets = batch(lambda: recurrent if name == "GRU" else spectral)
+    for _ in range(2):
+        model.zero_grad()
+        expected = true_step(model, views, triplets, 0.15)
+        oc.svm_backward(model, views, triplets, 0.15, tol=1e-3)
+        assert relative_error(flat_grad(model), expected) < 1e-3
+
+
+def test_the_exact_path_serves_a_model_with_randomness_of_its_own():
+    random = np.random.default_rng(0)
+    noisy = Apply(lambda x, net: net(x * torch.tensor(random.normal(size=x.shape))), mlp())
+    with pytest.warns(UserWarning, match="does not agree"):
+        assert oc.svm_backward(*batch(lambda: noisy), 0.15).solver == "cvxopt"
+
+
+@pytest.mark.parametrize("options", [{"C": 0.01}, {"tol": 0}, {"scale": float("nan")}])
+def test_a_refused_call_changes_nothing(options):
+    model, views, triplets = batch(convnet)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=next(iter(options))):
+        oc.svm_backward(model, views, triplets, **{"C": 0.15} | options)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not flat_grad(model).any()
+
+
+def test_frozen_models_and_nan_outputs_are_refused():
+    model, views, triplets = batch(mlp)
+    with pytest.raises(ValueError, match="not finite"):
+        oc.svm_backward(model, views * torch.nan, triplets, 0.15)
+    with pytest.raises(ValueError, match="no trainable parameters"):
+        oc.svm_backward(model.requires_grad_(False), views, triplets, 0.15)
+
+
+class Reversible(torch.autograd.Function):
+    """Keeps no graph, and runs a backward pass of its own."""
+
+    @staticmethod
+    def forward(ctx, x, net):
+        ctx.x, ctx.net = x.detach().requires_grad_(), net
+        return net(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            ctx.net(ctx.x).backward(grad)
+        return ctx.x.grad, None
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize(
+    "hide", [Reversible.apply, lambda x, net: checkpoint(net, x, use_reentrant=True)]
+)
+def test_a_block_that_hides_its_gradients_is_refused(hide, exact):
+    parts = mlp(), nn.Linear(4, 4)
+    model, views, triplets = batch(lambda: Apply(lambda x, a, b: b(hide(x, a)), *parts))
+    with pytest.raises(ValueError, match="use_reentrant"):
+        oc.svm_backward(model, views.requires_grad_(), triplets, 0.15, exact=exact)
+    with pytest.raises(ValueError, match="use_reentrant"):
+        oc.triplet_gradients(model, views, triplets)
+    assert all(p.grad is None for p in model.parameters())
+
+
+class Momentum(nn.Module):
+    """As in MoCo: `forward` moves a frozen key network, and keeps a queue and some tallies."""
+
+    def __init__(self, update):
+        super().__init__()
+        self.query, self.key, self.update = mlp(), mlp().requires_grad_(False), update
+        self.calls, self.queue, self.centre = 0, [], torch.zeros(4)
+
+    def forward(self, x):
+        with torch.no_grad():
+            for key, query in zip(self.key.parameters(), self.query.parameters(), strict=True):
+                self.update(key, query)
+        z = self.query(x) * (1 + self.calls + len(self.queue)) + self.key(x) - self.centre
+        self.calls += 1
+        self.queue.append(z.detach())
+        self.centre = z.detach().mean(0)
+        return z
+
+
+UPDATES = {
+    "in place": lambda key, query: key.lerp_(query.detach(), 0.1),
+    "through .data": lambda key, query: key.data.mul_(0.9).add_(0.1 * query.data),
+    "by rebinding": lambda key, query: setattr(key, "data", 0.9 * key.data + 0.1 * query.data),
+    "from live weights": lambda key, query: key.lerp_(query, 0.1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:using exact gradients")
+@pytest.mark.parametrize("name", UPDATES)
+def test_a_model_that_changes_itself_does_so_once_a_step(name):
+    model, views, triplets = batch(lambda: Momentum(UPDATES[name]))
+    ordinary = copy.deepcopy(model)
+    for _ in range(2):
+        model.zero_grad(), ordinary(views)
+        oc.triplet_gradients(model, views, triplets)
+        check(model, views, triplets, "cvxopt" if "live" in name else "matrix-free")
+        torch.testing.assert_close(model.state_dict(), ordinary.state_dict(), rtol=0, atol=0)
+        assert model.calls == len(model.queue) == ordinary.calls
+        assert torch.equal(model.centre, ordinary.centre)
+
+
+@pytest.mark.filterwarnings("ignore:using exact gradients")
+@pytest.mark.parametrize("held", ["in a closure", "as an attribute", "by an earlier network"])
+def test_a_trainable_tensor_outside_the_parameters_is_in_k(held):
+    whole, views, triplets = batch(lambda: nn.Sequential(nn.Conv2d(2, 2, 1, bias=False), mlp()))
+    expected, net = true_step(whole, views, triplets, 0.3), whole[1]
+    w = whole[0].weight.detach().requires_grad_()
+    model = Apply(lambda x, net: net(torch.conv2d(x, getattr(model, "w", w))), net)
+    if held == "as an attribute":
+        model.w = w
+    elif held == "by an earlier network":
+        model, views = net, torch.conv2d(views, w)
+    oc.svm_backward(model, views, triplets, 0.3, tol=1e-4)
+    assert relative_error(torch.cat([w.grad.flatten(), flat_grad(net)]), expected) < 1e-3
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_an_input_that_requires_grad_is_not_in_k(inside):
+    def forward(x, net):  # as Hugging Face's enable_input_require_grads does
+        return net((x + 0).requires_grad_() if inside else x)
+
+    model, views, triplets = batch(lambda: Apply(forward, mlp()))
+    check(model, views.requires_grad_(not inside), triplets)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: SimpleNamespace(x=x)])
+@pytest.mark.parametrize("first", [nn.LeakyReLU(0.2, inplace=True), lambda x: x.sub_(0.5)])
+def test_a_model_may_write_to_its_input(first, wrap):
+    model, views, triplets = batch(
+        lambda: Apply(lambda v, net: net(first(getattr(v, "x", v))), mlp())
+    )
+    expected, once = true_step(model, views.clone(), triplets, 0.3), first(views.clone())
+    assert oc.svm_backward(model, wrap(views), triplets, 0.3, tol=1e-4).solver == "matrix-free"
+    assert relative_error(flat_grad(model), expected) < 1e-3 and torch.equal(views, once)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_large_inputs_under_float16_give_the_float32_step(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(5, 8), nn.ReLU(), nn.Linear(8, 4))
+    views, triplets = 100 * torch.randn(8, 5), oc.sample_triplets(4, 10)
+    expected = true_step(model, views, triplets, 0.3)
+    with torch.autocast("cpu", torch.float16):
+        assert oc.svm_backward(model, views, triplets, 0.3).solver == "matrix-free"
+    assert relative_error(flat_grad(model), expected) < 0.02
+
+
+@pytest.mark.filterwarnings("ignore:using exact gradients", "ignore:.*torch.jit")
+@pytest.mark.parametrize("kind", ["compiled", "scripted", "lazy", "sparse"])
+def test_other_kinds_of_module_give_the_plain_modules_step(kind):
+    plain, views, triplets = batch(lambda: nn.Sequential(mlp(), nn.BatchNorm1d(4), nn.Tanh()))
+    if kind == "sparse":
+        plain, views = nn.Embedding(8, 4).double(), torch.arange(8)
+    expected, model = true_step(plain, views, triplets, 0.3), copy.deepcopy(plain)
+    plain(views)
+    if kind == "lazy":
+        model[1] = nn.LazyBatchNorm1d(dtype=torch.float64)
+        plain[1].reset_parameters()
+        expected = true_step(plain, views, triplets, 0.3)
+        plain(views)
+    model.sparse = True
+    wrappers = {
+        "compiled": lambda m: torch.compile(m, backend="aot_eager"),
+        "scripted": torch.jit.script,
+    }
+    oc.svm_backward(wrappers.get(kind, lambda m: m)(model), views, triplets, 0.3, tol=1e-4)
+    ours = torch.cat([p.grad.to_dense().flatten() for p in model.parameters()])
+    assert relative_error(ours, expected) < 1e-3
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
