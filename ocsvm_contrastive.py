@@ -601,7 +601,8 @@ def _sparsemax(t: _Terms) -> tuple[Tensor, Tensor, Tensor]:
     This β is G times the family's α at η = 0, with a group for each anchor and no cap.
     """
     f, place = t.f.double(), torch.arange(len(t.f), device=t.f.device)
-    mu = (t.ridge * len(f) / t.over_anchors(torch.ones_like(f)).round()).clamp(min=1e-100)
+    G = t.over_anchors(torch.ones_like(f)).round().clamp(min=1)
+    mu = (t.ridge * len(f) / G).clamp(min=1e-100)
     x = ((f - t.max(f)) / mu).clamp(min=-2)  # β is 0 below −1, and the clamp keeps sums accurate
     order = x.detach().argsort(descending=True)
     order = order[t.group[order].argsort(stable=True)]  # by anchor, and then by falling x

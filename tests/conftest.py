@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -12,6 +14,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Pretrained models stay in the user's cache, outside the tests' own.
+os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 
 
 @pytest.fixture(autouse=True)

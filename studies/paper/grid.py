@@ -256,7 +256,7 @@ class Grid:
                 saved = {"encoder": step.encoder.state_dict(), "seconds": step.seconds}
                 torch.save(saved, folder / "snapshot.partial")
                 (folder / "snapshot.partial").replace(folder / f"epoch{epoch}.pt")
-            if cell.give_up and epoch and within == 1:
+            if cell.give_up and step.number > steps and within == 1 % steps:  # an epoch's first
                 return torch.load(folder / "checkpoint.pt")["history"][-1]["collapsed"]
             return False
 

@@ -2,54 +2,81 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
-from studies.grid import Grid
 from toys import ROOT, TINY, flags
 
 import ocsvm_contrastive as oc
-from studies import bench, controls, negatives, paper, quick
+from studies import records
+from studies.paper import controls, grid, measures, negatives, table
+from studies.paper.grid import Grid
 
 SMALL = flags(**TINY | {"size": 8, "epochs": 1, "fraction": 1 / 256, "probe_epochs": 1, "out": "g"})
+
+
+@pytest.fixture(autouse=True)
+def few_images(monkeypatch):
+    images = oc._shapes(8, 256, 64)
+    monkeypatch.setattr(oc, "_dataset", lambda config: images)
+    monkeypatch.setattr(measures, "ANCHORS", 2)
+
+
+FEW = [*SMALL, "--fraction", str(1 / 32)]
 
 
 def finished():
     return sorted(path.parent.name for path in Path("g/cells").glob("*/result.json"))
 
 
-def test_the_plan_holds_the_papers_cells_with_the_most_telling_first():
-    cells = paper.plan(Grid("", "", ["--seeds", "2"]))
-    keys = [(c.config.method, c.config.triplets, c.config.seed) for c in cells]
-    assert len(cells) == 2 * (18 + 3 + 3 + 2) and {n for _, n, _ in keys[:12]} == {100, "all"}
-    assert [seed for *_, seed in keys[:48]] == [0] * 24 + [1] * 24 and all(
-        c.negatives for c in cells[48:]
-    )
+def test_the_plan_runs_the_printed_cells_first_and_the_svm_on_all_triplets_last():
+    cells = table.plan(Grid("paper", "", ["--seeds", "2"]))
+    keys = [(c.config.method, c.config.triplets) for c in cells]
+    printed = [("infonce", 100), ("dcl", 100), ("svm", 100), ("infonce", "all"), ("dcl", "all")]
+    assert keys[1:8] == [*printed, ("sparsemax", "all"), ("anchor-svm", "all")]
+    assert keys[9:21] == [(m, n) for n in (20, 40, 60, 80) for m in ("infonce", "dcl", "svm")]
+    assert [c.config.seed for c in cells[:50]] == [0] * 25 + [1] * 25 and keys[-1] == ("svm", "all")
     assert all(c.config.lr == 0.5 for c in cells if c.config.method == "infonce")
 
 
-def test_a_partial_grid_is_reported_with_its_gaps_and_figures():
-    paper.main([*SMALL, "--only", "^infonce-all|^svm-60"])
-    text, (svm,) = Path("g/paper.md").read_text(), Path("g/cells").glob("svm*/result.json")
+def test_small_is_a_preset_that_flags_override():
+    c = Grid("paper", "", ["--small", "--tol", "0.2"]).config
+    assert (c.width, c.stem_stride, c.probe, c.tol, c.epochs) == (16, 2, "cached", 0.2, 50)
+
+
+def test_a_cell_keeps_the_folder_name_that_the_first_release_gave_it():
+    reduced = "--width 16 --stem-stride 2 --epochs 2 --probe cached --holdout 0.1"
+    cell = table.plan(Grid("paper", "", reduced.split()))[3]
     assert (
-        f"| svm | not run | not run | {json.loads(svm.read_text())['accuracy']:.1f} (1 seed" in text
+        cell.name("921b60412eff3519eee4f9b192f8d0eb489a6e62bb1fbf27ae7e1483fe9b6dfb")
+        == "svm-100-lr0.0075-C0.15-seed0-2464b20c"
     )
-    assert "4 of 26 planned cells" in text and "rank correlation" in text
-    assert {p.stem for p in Path("g").glob("*.png")} == {
-        "triplets",
-        *(f"figure{i}" for i in "1234"),
-    }
-    for weights in Path("g").rglob("*.pt"):
-        weights.unlink()
-    paper.main([*SMALL, "--report"])
+
+
+def test_a_partial_grid_is_reported_with_its_gaps_and_again_from_its_result_file(monkeypatch):
+    monkeypatch.setattr(grid, "EVERY", 1)
+    table.main([*FEW, "--epochs", "2", "--only", "^infonce-all|^svm-60"])
+    text, (svm,) = Path("g/paper.md").read_text(), Path("g/cells").glob("svm*/result.json")
+    assert f"| svm | not run | not run | {json.loads(svm.read_text())['accuracy']:.1f} |" in text
+    assert "4 of 29 planned cells" in text and "Rank correlation" in text
+    pictures = {"triplets", "time", "figure1", "figure2", "figure3"}
+    assert {p.stem for p in Path("g").glob("*.png")} == pictures
+    for line in records.read(Path("g/paper.jsonl")):
+        assert {"config", "accuracy", "hardware", "commit"} <= line.keys()
+        assert [point["epoch"] for point in line["curve"]] == [1]
+    shutil.rmtree("g/cells")
+    monkeypatch.setattr(oc, "_dataset", lambda config: pytest.fail("read the images"))
+    table.main([*FEW, "--epochs", "2", "--report"])
     assert Path("g/paper.md").read_text() == text
 
 
-def test_a_failed_cell_is_listed_and_retried_and_finished_ones_are_skipped(monkeypatch):
-    run, calls, arguments = oc.run, [], [*SMALL, "--only", "^(uniform|dcl)-100"]
+def test_a_failed_cell_is_listed_exits_with_an_error_and_is_retried(monkeypatch):
+    run, calls, arguments = oc.run, [], [*FEW, "--only", "^(uniform|dcl)-100"]
 
     def flaky(config, **hooks):
         calls.append(config.method)
@@ -58,19 +85,37 @@ def test_a_failed_cell_is_listed_and_retried_and_finished_ones_are_skipped(monke
         return run(config, **hooks)
 
     monkeypatch.setattr(oc, "run", flaky)
-    paper.main(arguments)
+    with pytest.raises(SystemExit, match="1 of the cells failed"):
+        table.main(arguments)
     assert "out of luck" in Path("g/paper.md").read_text() and len(finished()) == 1
-    paper.main(arguments)
-    assert calls == ["uniform", "dcl", "uniform"] and "fail" not in Path("g/paper.md").read_text()
+    table.main(arguments)
+    assert calls == ["dcl", "uniform", "dcl"] and "Failed" not in Path("g/paper.md").read_text()
 
 
 def test_results_from_other_settings_or_images_are_never_reported(monkeypatch):
-    paper.main([*SMALL, "--only", "^none"])
-    paper.main([*SMALL, "--report", "--tau", "0.1"])
-    assert " 0 of 26" in Path("g/paper.md").read_text()
-    monkeypatch.setattr(oc, "_dataset", lambda config: oc._shapes(8, 2047))
-    paper.main([*SMALL, "--report"])
-    assert " 0 of 26" in Path("g/paper.md").read_text() and len(finished()) == 1
+    table.main([*FEW, "--only", "^none"])
+    table.main([*FEW, "--report", "--tau", "0.1"])
+    assert "\n0 of 29" in Path("g/paper.md").read_text()
+    monkeypatch.setattr(oc, "_dataset", lambda config: oc._shapes(8, 255, 64))
+    table.main([*FEW, "--only", "nothing"])
+    assert "\n0 of 29" in Path("g/paper.md").read_text() and len(finished()) == 1
+
+
+def test_minutes_breaks_off_any_work_reports_and_can_be_resumed(monkeypatch):
+    def endless(*args, **options):
+        for _ in range(6000):
+            time.sleep(0.01)
+        pytest.fail("was not interrupted")
+
+    arguments = [*FEW, "--only", "^(uniform|dcl)-100"]
+    with monkeypatch.context() as patch:
+        patch.setattr(oc, "evaluate", endless)
+        patch.setattr(grid, "STARTED", time.monotonic())
+        table.main([*arguments, "--minutes", "0.05"])
+    assert "\n0 of 29" in Path("g/paper.md").read_text() and not list(Path("g").rglob("failure*"))
+    assert not list(Path("g/cells").glob("uniform*"))
+    table.main(arguments)
+    assert len(finished()) == 2
 
 
 def test_ranks_under_torchrun_share_the_cells():
@@ -80,48 +125,53 @@ def test_ranks_under_torchrun_share_the_cells():
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert len(finished()) == done.stderr.count("epoch 1/1") == 3
-    assert " 3 of 26" in Path("g/paper.md").read_text()
+    assert "\n3 of 29" in Path("g/paper.md").read_text()
 
 
-def test_without_a_gpu_the_full_grid_gives_its_cost_and_a_reduced_command(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+def test_ranks_share_gpus_and_the_costly_cells_are_spread(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("LOCAL_RANK", "5")
+    shared = Grid("paper", "", [])
+    assert shared.device == "cuda:1"
+    cells = table.plan(shared)[9:21]  # every third is an SVM, which a round robin would pile up
+    owners = grid.share_out([cell.cost(50000) for cell in cells], 3)
+    assert set(owners[2::3]) == {0, 1, 2}
+
+
+def test_without_a_gpu_the_full_grid_gives_its_cost_and_the_small_command(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(Grid, "step_seconds", 4.0)
     with pytest.raises(
-        SystemExit, match=r"\d+ days[\s\S]*reproduce.sh stl10 --data 'my set' --width 16"
+        SystemExit, match=r"\d+ days[\s\S]*reproduce.sh stl10 --data 'my set' --small"
     ):
-        paper.main(["--dataset", "stl10", "--data", "my set"])
+        table.main(["--dataset", "stl10", "--data", "my set"])
 
 
-def test_controls_choose_on_held_out_images_and_not_on_the_test_set(monkeypatch):
-    def fake(config, after_step, **_):
-        """Validation prefers a rate of 0.05 and the test set 0.5. The SVM is ten times slower."""
-        scores = {
-            "validation_accuracy": 50 - abs(config.lr - 0.05),
-            "accuracy": 40 + 20 * config.lr,
-        }
-        times = dict.fromkeys(["seconds", "train_seconds"], 60 if config.method == "svm" else 6)
-        rest = {"history": [{"collapsed": config.seed == 1}], "config": config.settings}
-        oc._save(
-            config.folder / "result.json",
-            scores | times | rest | oc._environment(torch.device("cpu")),
-        )
+def test_the_contest_follows_held_out_accuracy_and_never_the_test_set(monkeypatch):
+    def fake(config, **_):
+        """Held-out images prefer a rate of 0.15, and the test set the least. A kernel is slow."""
+        held_out = 50 - abs(torch.tensor(config.lr / 0.15).log()) - abs(config.weight_decay - 1e-4)
+        scores = {"validation_accuracy": float(held_out), "accuracy": 40 - 20 * config.lr}
+        seconds = config.epochs * (30 if config.method in oc.SVMS and config.eta else 6)
+        rest = {"history": [{"collapsed": config.seed == 1}], "train_seconds": seconds}
+        oc._save(config.folder / "result.json", scores | rest)
 
     monkeypatch.setattr(oc, "run", fake)
-    controls.main([*SMALL, "--epochs", "25", "--only=-100-lr0.05-"])
-    assert json.loads(Path("g/controls.json").read_text())["chosen"] == {}  # trials remain
-    controls.main([*SMALL, "--epochs", "25", "--seeds", "2"])
-    chosen = json.loads(Path("g/controls.json").read_text())["chosen"]
-    assert len(chosen) == 15 and all("-lr0.05-" in name for name in chosen.values())
-    assert "| dcl | 41.0 ± 0.0 (2 seeds, 0.1 min, 1 collapsed)" in Path("g/controls.md").read_text()
-    timed = [json.loads(p.read_text()) for p in Path("g/cells").glob("svm-*timed*/result.json")]
-    assert [result["config"]["epochs"] for result in timed] == [3] * 6
+    monkeypatch.setattr(Grid, "measure", lambda *_: None)
+    controls.main([*FEW, "--epochs", "5", "--seeds", "2"])
+    text, lines = Path("g/controls.md").read_text(), records.read(Path("g/controls.jsonl"))
+    assert "| svm-100 | 37.0 ± 0.0, 1 collapsed | 2 | 5 | 2.5 ± 0.0 | 0.15, 0.0001 |" in text
+    assert "| no-kernel-100, for as long | 37.0 ± 0.0, 1 collapsed | 2 | 25 | 2.5 ± 0.0 |" in text
+    assert "0.202, 0.0001 (at an edge)" in text  # uniform's search starts too far away
+    assert {len(records.where(lines, label=name, seed=0)) for name in controls.STARTS} == {6}
 
 
-def test_a_timed_cell_stops_at_its_limit():
-    grid = Grid("", "", [*SMALL, "--epochs", "50"])
-    cell = grid.cell("dcl", seconds=1e-6)
-    grid.run([cell])
-    assert len(grid.result(cell)["history"]) == 1
+def test_a_trial_ends_once_it_has_collapsed(monkeypatch):
+    monkeypatch.setattr(oc, "COLLAPSED", 9)
+    contest = Grid("controls", "", [*FEW, "--epochs", "5"])
+    cell = grid.Cell(contest.cell("dcl").config, give_up=True)
+    contest.run([cell])
+    assert contest.result(cell)["collapsed"] and len(contest.result(cell)["loss"]) == 2
 
 
 def test_a_non_semantic_negative_is_tiled_from_patches_of_its_own_view():
@@ -134,19 +184,3 @@ def test_a_non_semantic_negative_is_tiled_from_patches_of_its_own_view():
             shifts[::s, ::s].repeat_interleave(s, 0).repeat_interleave(s, 1) for s in range(2, 11)
         ]
         assert any(torch.equal(b[:32, :32], shifts) for b in blocks) and len(shifts.unique()) > 9
-
-
-def test_quick_prints_the_three_way_comparison(capsys):
-    quick.main(SMALL)
-    printed = capsys.readouterr()
-    assert [line.split()[1] for line in printed.out.splitlines()[2:]] == ["none", "dcl", "svm"]
-    assert "(cvxopt)" in printed.err
-
-
-def test_the_benchmarks_rivals_all_compute_the_same_step(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))  # lets its processes start from one import
-    arguments = "--width 2 --stem-stride 2 --batch-size 4 --triplets 10 --rivals loop batched"
-    bench.main([*arguments.split(), "--train-steps=2", "--seconds=0", "--out=b", "--device=cpu"])
-    for encoder in json.loads(Path("b.json").read_text())["results"].values():
-        assert encoder["10"]["batched"]["error"] < 1e-3
-        assert encoder["10"]["fast"]["error"] <= encoder["10"]["fast"]["bound"] <= 0.1

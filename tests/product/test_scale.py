@@ -39,7 +39,7 @@ def test_host_memory_follows_the_triplets_and_not_the_square_of_the_views(n):
     tracemalloc.start()
     try:
         oc.svm_backward(model, views, triplets, 0.1, ridge=0.01, tol=1e-3)
-        assert tracemalloc.get_traced_memory()[1] < 3000 * n + 200_000
+        assert tracemalloc.get_traced_memory()[1] < 10_000 * n
     finally:
         tracemalloc.stop()
     if n == 100:

@@ -24,14 +24,15 @@ def test_it_can_be_scaled_summed_and_accumulated():
 
 def test_a_gradient_scaler_scales_and_unscales_it():
     model, views, triplets = batch(mlp)
-    expected, model = true_step(model, views, triplets, 0.15), model.float()
+    (J, _), model = loop_of_backwards(model, views, triplets), model.float()
     scaler, optimiser = torch.amp.GradScaler("cpu", 1024), torch.optim.SGD(model.parameters())
     with torch.autocast("cpu", torch.float16):
-        loss, _ = oc.svm_loss(model, views.float(), triplets, 0.15)
+        loss, svm = oc.svm_loss(model, views.float(), triplets, 0.15)
+    expected = svm.alpha.double() @ J
     scaler.scale(loss).backward()
-    assert relative_error(flat_grad(model), 1024 * expected) < 0.03
+    assert relative_error(flat_grad(model), 1024 * expected) < 0.01
     scaler.unscale_(optimiser)
-    assert relative_error(flat_grad(model), expected) < 0.03
+    assert relative_error(flat_grad(model), expected) < 0.01
 
 
 @pytest.mark.parametrize("off", [torch.no_grad, torch.inference_mode])

@@ -1,8 +1,6 @@
-"""The companion papers' exact statements, and their studies at a tiny size."""
+"""The companion papers' exact statements."""
 
-import json
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +9,7 @@ from hypothesis import given, settings
 from toys import seeds
 
 import ocsvm_contrastive as oc
-from studies import biases, companion, drift, overlap
+from studies.companions import biases, drift, overlap
 
 
 @given(seeds)
@@ -92,20 +90,3 @@ def test_the_closed_form_ntk_matches_autograd():
     parts = torch.func.jacrev(lambda V, W: drift.h(x, V, W)[:, 0], (0, 1))(V, W)
     J = torch.cat([part.flatten(1) for part in parts], 1)
     assert torch.allclose(drift.ntk(x, V, W), J @ J.T, atol=1e-5)
-
-
-def test_untrained_is_the_encoder_that_a_run_starts_from():
-    config = companion.small(companion.options("", ["--tiny"]), False, method="none", seed=3)
-    oc.run(config)
-    torch.testing.assert_close(
-        companion.untrained(config).state_dict(), oc.load_encoder(config.folder).state_dict()
-    )
-
-
-@pytest.mark.parametrize("study", [overlap, biases, drift])
-def test_each_study_writes_its_table_figure_and_data(study):
-    study.main(["--tiny", "--seeds", "1", "--out", "o"])
-    stem = Path("o", study.__name__.removeprefix("studies."))
-    assert "Paper" in stem.with_suffix(".md").read_text()
-    assert stem.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
-    assert json.loads(stem.with_suffix(".json").read_text())["format_version"] == 1

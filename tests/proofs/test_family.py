@@ -92,7 +92,7 @@ def test_both_paths_solve_every_member(network, seed, eta, ridge, per_anchor, ex
     loss, solution = oc.svm_loss(model, views, triplets, C, **options)
     loss.backward()
     value = alpha @ f - 0.5 * eta * (alpha @ J).square().sum() - 8 * ridge * alpha @ alpha
-    assert loss.item() == pytest.approx(value, abs=1e-6) and torch.allclose(solution.f, f)
+    assert loss.item() == pytest.approx(float(value), abs=1e-6) and torch.allclose(solution.f, f)
     assert relative_error(flat_grad(model), solution.alpha @ J) < 1e-10
     if eta or ridge:  # otherwise ties in f leave α free
         assert relative_error(flat_grad(model), alpha @ J) < 2e-4
@@ -108,7 +108,7 @@ def test_eta_zero_is_sparsemax(seed, n, ridge):
     beta = G * torch.from_numpy(dense_dual(J @ J.T, f, 1, 0, ridge, anchors))
     loss = oc.contrastive_loss("sparsemax", model(views), triplets, ridge=ridge)
     loss.backward()
-    assert loss.item() == pytest.approx(beta @ f - 0.5 * ridge * n / G * beta @ beta, abs=1e-8)
+    assert loss.item() == pytest.approx(float(beta @ (f - 0.5 * ridge * n / G * beta)), abs=1e-8)
     assert torch.allclose(flat_grad(model), beta @ J, atol=1e-5)
     assert torch.allclose(oc.coefficients("sparsemax", f, anchors, ridge=ridge), beta, atol=1e-5)
     value, svm = oc.svm_loss(model, views, triplets, 1, eta=0, ridge=ridge, per_anchor=True)
