@@ -1944,42 +1944,31 @@ def _label(tree: Tree) -> tuple[dict[Path, str], dict[Path, str], list[str]]:
 
 
 def _find_splits(tree: Tree) -> tuple[Tree, list[Tree], list[str]]:
-    """The training split (else everything), the test splits from the best down, and notes.
-
-    A folder is the training split if a sibling's name differs from its own only as "test" does
-    from "train"; or if a sibling holds its classes, and either is named as a split; or if it is
-    plainly called "train", holds classes, and has no rival.
-    """
+    """The training split (else everything), the test splits from the best down, and notes."""
     depth = _wrappers(tree)
     parts: dict[str, Tree] = {}
     for file, name in _folder_names(tree, depth).items():
         parts.setdefault(name, {})[file] = tree[file][depth + 1 :]
     inside = {k: set(_folder_names(part, _wrappers(part)).values()) for k, part in parts.items()}
     trains, tests = _split_names(parts, TRAIN_NAMES), _split_names(parts, TEST_NAMES)
+    plain = [k for k in parts if k not in trains and k not in tests]
+    rivals = sum(len(parts[k]) for k in plain if "label" not in k.casefold())  # as in "unlabelled"
 
     def echo(a: str, b: str) -> bool:  # b holds a's classes
         return a != b and len(inside[a] & inside[b]) > len(inside[b]) / 2 and len(inside[a]) > 1
 
-    def partners(a: str) -> list[str]:
-        found = [b for b in tests if b != a and (tests[b] == trains.get(a) or echo(a, b))]
-        others = [b for b in parts if b != a and b not in tests]
-        if a not in trains:
-            return found if not others else []
-        return found or (others if len(others) == 1 and echo(a, others[0]) else [])
-
-    for name in [*trains, *(k for k in parts if k not in trains and k not in tests)][:9]:
-        rivals = [k for k in parts if k not in (name, *tests) and "label" not in k.casefold()]
-        alone = 2 * sum(len(parts[k]) for k in rivals) < len(parts[name])
-        if (found := partners(name)) or (trains.get(name) == "" and inside[name] and alone):
+    for name in trains or (plain if len(plain) == 1 else []):
+        found = [k for k in tests if k != name and (tests[k] == trains.get(name) or echo(name, k))]
+        found = found or [k for k in plain if len(parts) == 2 and echo(name, k)]
+        named = found or (trains.get(name) == "" and inside[name])
+        # Either another split holds its classes, or it is named as one and outweighs the rest.
+        if (found and inside[name]) or (named and 2 * rivals < len(parts[name])):
             same = [k for k in parts if k == name or k.casefold() in TRAIN_NAMES]
-            return (
-                {f: up for k in same for f, up in parts[k].items()},
-                [parts[k] for k in found],
-                [],
-            )
-    doubt = [a for a in parts if inside[a] and (a in trains or echo([*parts][0], a))]
-    note = f"the folders {_quoted([*parts])} are read as classes; if they are splits, name them "
-    return tree, [], [note + "train and test"] if doubt else []
+            return {f: parts[k][f] for k in same for f in parts[k]}, [parts[k] for k in found], []
+    doubt = (trains and tests) or any(inside[k] for k in trains)
+    doubt = doubt or any(echo(next(iter(parts)), k) for k in parts)
+    note = f"{_quoted([*parts])} are read as classes; if they are splits, name them train and test"
+    return tree, [], [note] if doubt else []
 
 
 def _split_names(folders: Iterable[str], words: Sequence[str]) -> dict[str, str]:

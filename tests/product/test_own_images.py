@@ -366,6 +366,7 @@ def test_splits_are_told_by_their_place_and_sibling_however_they_are_spelled(tra
     [
         "test tube, train",
         "bus, test tube, train",
+        "bus, car, test, train",
         "bus, car, train/steam, train/electric",
         "boots/men, boots/women, trainers/men, trainers/women",
         "constraint/x, constraint/y, protest/x, protest/y",
