@@ -31,7 +31,7 @@ def parts(found: list[Record]) -> report.Parts:
 
 
 def main(argv: list[str] | None = None) -> None:
-    args, found = common.options(__doc__, argv), []
+    args, found = common.options(common.parser(__doc__), argv), []
     for seed in args.seeds:
         for step in STEPS:
             config, nudged = common.small(args, False, exact=step != "fast", seed=seed), "," in step

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,13 @@ from studies.companions import common
 from studies.records import Record
 
 D, RELEVANT, OUTPUT, TAU, DECAY = 50, 10, 20, 0.5, 0.004
-PAPER = {
-    "linear": "5.13 / 99.5",
-    "MLP": "– / 74.1",
-    "MLP, decay": "5.04 / 89.5",
-    "spurious": "4.94 / 50",
+PAPER: dict[str, tuple[float | None, float]] = {  # loss and accuracy
+    "linear": (5.13, 99.5),
+    "MLP": (None, 74.1),
+    "MLP, decay": (5.04, 89.5),
+    "spurious": (4.94, 50),
 }
+SCORED = (1, 2, 3, 5, 10, 15, 20, 30, 50, 75, 100, 150, 200, 300, 400)  # epochs
 Representation = Callable[[Tensor], Tensor]
 
 
@@ -47,11 +49,10 @@ def spurious(x: Tensor) -> Representation:
 
 def score(h: Representation, x: Tensor, labels: Tensor) -> tuple[float, float]:
     """SimCLR's loss on all triplets of batches of 512, and the probe's accuracy."""
-    triplets, batches = oc.sample_triplets(512), x[:2048].split(512)
-    losses = [
-        oc.contrastive_loss("infonce", h(augment(b.repeat(2, 1))), triplets, TAU) for b in batches
-    ]
-    return float(torch.stack(losses).mean()) / (1024 * TAU), common.probe(h(x), labels)
+    losses = [common.simclr(h(augment(b.repeat(2, 1))), TAU) for b in x[:10240].split(512)]
+    with torch.no_grad():
+        z = h(x)
+    return float(torch.stack(losses).detach().mean()), common.probe(z, labels)
 
 
 def network(hidden: bool) -> nn.Module:
@@ -59,35 +60,70 @@ def network(hidden: bool) -> nn.Module:
     return nn.Sequential(*layers if hidden else [nn.Linear(D, OUTPUT, False)], common.Normalise())
 
 
-def minimisers(seed: int, tiny: bool) -> dict[str, tuple[float, float]]:
-    """The paper's four rows, then the SVM step and InfoNCE on 100 triplets at batch 64."""
-    torch.manual_seed(seed)
-    x, labels = hypercube(1024 if tiny else 50000)
-    found, steps = {}, 4 if tiny else 1500
+def minimisers(args: argparse.Namespace, seed: int) -> dict[str, Any]:
+    """Each representation's (epoch, loss, accuracy) along its training."""
+    x, labels = hypercube(1024 if args.tiny else 50000)
+    epoch = len(x) // 512
 
-    def train(hidden: bool, B: int, backward: Any, steps: int, decay: float) -> tuple[float, float]:
+    def simclr(model: nn.Module) -> Tensor:
+        return common.simclr(model(pairs(x, 512)), TAU)
+
+    def infonce(model: nn.Module) -> Tensor:  # with ε scaled down as the negatives are
+        z, triplets = model(pairs(x, 64)), oc.sample_triplets(64, 100)
+        return oc.contrastive_loss("infonce", z, triplets, TAU, 100 / (128 * 126)) / (128 * TAU)
+
+    def svm(model: nn.Module) -> Tensor:
+        return oc.svm_loss(model, pairs(x, 64), oc.sample_triplets(64, 100), 0.15)[0]
+
+    def train(hidden: bool, loss: Callable[..., Tensor], epochs: int, decay: float) -> list[Any]:
         torch.manual_seed(seed)
-        model = common.fit(network(hidden), lambda: pairs(x, B), backward, steps, decay)
-        return score(model, x, labels)
+        model, epochs = network(hidden), 1 if args.tiny else epochs
+        optimiser = torch.optim.Adam(model.parameters(), 1e-3, weight_decay=decay, fused=True)
+        path = [(0.0, *score(model, x, labels))]
+        for step in common.descend(optimiser, partial(loss, model), epochs * epoch):
+            if step / epoch in (*SCORED, epochs):
+                path.append((step / epoch, *score(model, x, labels)))
+        return path
 
-    def svm(model: nn.Module, views: Tensor) -> None:
-        oc.svm_backward(model, views, oc.sample_triplets(64, 100), 0.15)
+    paths = {
+        "spurious": [(0, *score(spurious(x), x, labels))],
+        "linear": train(False, simclr, 20, 0),
+        "MLP": train(True, simclr, 500, 0),
+        "MLP, decay": train(True, simclr, 500, DECAY),
+        "MLP, decay, InfoNCE on 100": train(True, infonce, 5, DECAY),
+        "MLP, decay, SVM on 100": train(True, svm, 5, DECAY),
+    }
+    return {"paths": paths}
 
-    simclr = common.infonce(512, 8192, TAU)
-    for name, hidden, decay in (
-        ("linear", False, 0),
-        ("MLP", True, 0),
-        ("MLP, decay", True, DECAY),
+
+def minimisers_parts(found: list[Record]) -> report.Parts:
+    figure, (ours, theirs) = report.panels(2, sharex=True, sharey=True)
+    rows = []
+    for i, name in enumerate(found[0]["paths"]):
+        paths = np.array([r["paths"][name] for r in found])  # [seed, point, 3]
+        _, losses, accuracies = paths[:, -1].T
+        printed = " / ".join(f"{x or '–'}" for x in PAPER.get(name, ()))
+        rows.append([name, report.spread(losses, 3), report.spread(accuracies), printed])
+        if name in PAPER:
+            for seed, path in enumerate(paths):
+                trained = path[path[:, 0] > 0] if len(path) > 1 else path
+                look = report.style(i) | {"markevery": [-1], "linewidth": 1, "markersize": 7}
+                ours.plot(*trained[:, 1:].T, label=None if seed else name, **look)
+            loss, accuracy = PAPER[name]
+            if loss:
+                theirs.plot(loss, accuracy, linestyle="none", label=name, **look)
+            else:
+                theirs.axhline(accuracy, color=look["color"], label=f"{name} (loss not given)")
+    untrained = np.mean([r["paths"]["MLP"][0][2] for r in found])
+    ours.axhline(untrained, color="grey", linestyle=":", label="MLP, untrained")
+    for axes, title in (
+        (ours, "ours: each seed, from epoch 1 to its mark"),
+        (theirs, "the paper's"),
     ):
-        found[name] = train(hidden, 512, simclr, steps, decay)
-    torch.manual_seed(seed)
-    found["spurious"] = score(spurious(x), x, labels)
-    found["MLP, untrained"] = train(True, 64, simclr, 0, 0)
-    found["MLP, decay, InfoNCE on 100"] = train(
-        True, 64, common.infonce(64, 100, TAU), steps // 3, DECAY
-    )
-    found["MLP, decay, SVM on 100"] = train(True, 64, svm, steps // 3, DECAY)
-    return found
+        axes.set(xlabel="SimCLR loss", ylabel="accuracy, %", title=title)
+        axes.legend(loc="lower right", fontsize=9)
+    header = ["Representation", "Loss", "Accuracy, %", "The paper's loss / accuracy"]
+    return {"minimisers": report.table(header, rows), "hypercube": figure}
 
 
 def spectral_loss(W: Tensor) -> Tensor:
@@ -122,63 +158,62 @@ def descent(seed: int, tiny: bool) -> list[tuple[float, float, float]]:
     return path
 
 
-def identify(args: argparse.Namespace, seed: int) -> float:
-    """Percent of new views whose nearest, among 8 views of each image, shares their source."""
-    config = common.small(args, True, method="infonce", seed=seed)
-    oc.run(config)
-    images, count = oc._dataset(config).train, 50 if args.tiny else 5000
-    torch.manual_seed(seed)
-    z = common.embed_views(
-        oc.load_encoder(config.folder), images[torch.randperm(len(images))[:count]], 9
-    )
-    nearest = torch.cat([(new @ z[count:].T).argmax(1) for new in z[:count].split(500)])
-    return 100 * float((nearest % count == torch.arange(count)).float().mean())
-
-
-def measure(args: argparse.Namespace, seed: int) -> dict[str, Any]:
-    return {
-        "identified": identify(args, seed),
-        "minimisers": minimisers(seed, args.tiny),
-        "spectral": descent(seed, args.tiny),
-    }
-
-
-def parts(found: list[Record]) -> report.Parts:
-    figure, (left, right) = report.panels(2)
-    rows = []
-    for name in found[0]["minimisers"]:
-        losses, accuracies = zip(*(r["minimisers"][name] for r in found), strict=True)
-        rows.append(
-            [name, PAPER.get(name, ""), report.spread(losses, 3), report.spread(accuracies)]
-        )
-        if "untrained" in name:
-            left.axhline(np.mean(accuracies), color="grey", linestyle=":", label=name)
-        else:
-            left.plot(
-                losses, accuracies, linestyle="none", label=name, **report.style(len(rows) - 1)
-            )
-    left.set(xlabel="SimCLR loss", ylabel="accuracy, %", title="a mark for each seed")
-    left.legend(fontsize=8)
-    for seed, path in enumerate(np.array([r["spectral"] for r in found])):
-        look = report.style(0) | {"linestyle": "none", "markersize": 3}
-        right.plot(path[:, 0], path[:, 1], label=None if seed else "measured", **look)
-        right.plot(path[:, 0], path[:, 2], color=report.COLOURS[1], label=None if seed else "bound")
-    right.set(xlabel="spectral loss", ylabel="squared error of the label", ylim=(0.2, 1))
-    right.set_title("linear representations, for each seed")
-    right.legend()
+def bound_parts(found: list[Record]) -> report.Parts:
     slack = [min(bound - error for _, error, bound in r["spectral"]) for r in found]
-    header = ["Representation", "Paper: loss / accuracy", "Loss", "Accuracy, %"]
+    return {"bound": f"Along a descent, the bound's least margin is {report.spread(slack, 4)}."}
+
+
+def sources(args: argparse.Namespace, seed: int) -> dict[str, Any]:
+    """Train the small ResNet to tell which image a view came from, and score it on new views."""
+    config = common.small(args, True, seed=seed)
+    count, steps = (8, 4) if args.tiny else (args.sources, 4 * args.sources)
+    images, encoder = oc._dataset(config).train, oc.Encoder(config)
+    images = images[torch.randperm(len(images))[:count]]
+    linear = nn.Linear(8 * config.width, count)
+    optimiser = torch.optim.Adam([*encoder.backbone.parameters(), *linear.parameters()])
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, steps)
+
+    def logits(index: Tensor) -> Tensor:
+        return linear(encoder.features(oc._augment(images[index], config.size)))
+
+    def loss() -> Tensor:
+        return F.cross_entropy(logits(index := torch.randint(count, [128])), index)
+
+    for _ in common.descend(optimiser, loss, steps):
+        schedule.step()
+    encoder.eval().requires_grad_(False)
+    right = [logits(i).argmax(1) == i for i in torch.arange(count).repeat(20).split(500)]
     return {
-        "minimisers": report.table(header, rows),
-        "bound": f"Along a descent, the bound's least margin is {report.spread(slack, 4)}.",
-        "sources": "A view's source among 5,000 images is found in "
-        f"{report.spread(r['identified'] for r in found)}% of cases (the paper: 99.6%).",
-        "hypercube": figure,
+        "images": count,
+        "steps": steps,
+        "accuracy": 100 * float(torch.cat(right).float().mean()),
     }
+
+
+def sources_parts(found: list[Record]) -> report.Parts:
+    return {
+        "sources": "After {steps:,} steps, a view's source among {images:,} images".format(
+            **found[0]
+        )
+        + f" is found in {report.spread(r['accuracy'] for r in found)}% of cases "
+        "(the paper: 99.6% among 5,000)."
+    }
+
+
+EXPERIMENTS = {
+    "bound": common.Experiment(
+        lambda args, seed: {"spectral": descent(seed, args.tiny)}, bound_parts
+    ),
+    "minimisers": common.Experiment(minimisers, minimisers_parts),
+    "sources": common.Experiment(sources, sources_parts),
+}
+parts = partial(common.parts, EXPERIMENTS)
 
 
 def main(argv: list[str] | None = None) -> None:
-    common.conduct("biases", common.options(__doc__, argv), measure, parts)
+    parser = common.parser(__doc__)
+    parser.add_argument("--sources", type=int, default=500, help="images to tell apart")
+    common.conduct("biases", EXPERIMENTS, parser, argv)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """What the three companion studies share: their flags, and small runs on toys and on images."""
 
 import argparse
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,39 +12,62 @@ from tqdm import trange
 
 import ocsvm_contrastive as oc
 from studies import flags, records, report
+from studies.paper.grid import SMALL
+from studies.records import Record
 
 
-def options(text: str, argv: list[str] | None) -> argparse.Namespace:
-    parser = flags.Parser(text, ["data"])
-    parser.seeds(3)
-    parser.add_argument("--tiny", action="store_true", help="a check of the code, on shapes")
+class Experiment(NamedTuple):
+    measure: Callable[[argparse.Namespace, int], dict[str, Any]]  # for one seed
+    parts: Callable[[list[Record]], report.Parts]  # from all its seeds
+
+
+def parser(text: str) -> flags.Parser:
+    made = flags.Parser(text, ["data", "seed"])
+    made.seeds(3)
+    made.add_argument("--tiny", action="store_true", help="a check of the code, on shapes")
+    return made
+
+
+def options(parser: flags.Parser, argv: list[str] | None) -> argparse.Namespace:
     args = parser.read(argv, "runs/companions")
-    args.seeds, args.data = range(args.seeds), args.base.get("data")
+    first = args.base.get("seed", 0)
+    args.seeds, args.data = range(first, first + args.seeds), args.base.get("data")
     return args
 
 
+def parts(experiments: dict[str, Experiment], found: list[Record]) -> report.Parts:
+    page: report.Parts = {}
+    for name, experiment in experiments.items():
+        if lines := records.where(found, experiment=name):
+            page |= experiment.parts(lines)
+    return page
+
+
 def conduct(
-    study: str,
-    args: argparse.Namespace,
-    measure: Callable[[argparse.Namespace, int], dict[str, Any]],
-    parts: Callable[[list[records.Record]], report.Parts],
+    study: str, experiments: dict[str, Experiment], parser: flags.Parser, argv: list[str] | None
 ) -> None:
-    """Write a line for each seed as it ends, and then the report."""
-    found = []
+    """Write a line for each experiment and seed as it ends, in place of any earlier one."""
+    parser.add_argument("--only", nargs="+", choices=experiments, default=[*experiments])
+    args = options(parser, argv)
+    path = args.out / f"{study}.jsonl"
     for seed in args.seeds:
-        found.append(records.new({"seed": seed, "tiny": args.tiny}, **measure(args, seed)))
-        records.write(args.out / f"{study}.jsonl", found)
-    report.publish(args.out / study, parts(found))
+        for name in args.only:
+            config = {"experiment": name, "seed": seed, "tiny": args.tiny}
+            torch.manual_seed(seed)
+            if scores := experiments[name].measure(args, seed):
+                others = [line for line in records.read(path) if line["config"] != config]
+                records.write(path, [*others, records.new(config, **scores)])
+    found = records.where(records.read(path), tiny=args.tiny)
+    report.publish(args.out / study, parts(experiments, found))
 
 
 def small(args: argparse.Namespace, real: bool, **settings: Any) -> oc.Config:
-    """A --quick run on the CPU: on CIFAR-10 if `real`, and otherwise on shapes."""
+    """A CPU run: the grid's small network on CIFAR-10 if `real`, and otherwise --quick."""
     if args.tiny:
         settings |= {"width": 2, "size": 8, "epochs": 1, "fraction": 1 / 32, "probe_epochs": 1}
     elif real:
-        settings |= {"dataset": "cifar10", "data": args.data, "batch_size": 32, "epochs": 1}
-        settings |= {"lr": 0.05, "probe_epochs": 10}
-    config = oc.Config(quick=True, device="cpu", **settings)
+        settings |= SMALL | {"dataset": "cifar10", "data": args.data}
+    config = oc.Config(quick=args.tiny or not real, device="cpu", **settings)
     config.out = str(args.out / "runs" / config.folder.name)
     return config
 
@@ -53,46 +77,26 @@ def untrained(config: oc.Config) -> oc.Encoder:
     return oc._new_encoder(config)
 
 
-@torch.no_grad()
-def embed_views(encoder: oc.Encoder, images: Tensor, count: int, strength: float = 1) -> Tensor:
-    """[count × N, 128], in which row i is a view of image i mod N."""
-    chunks = images.repeat(count, 1, 1, 1).split(500)
-    return torch.cat([encoder.eval()(oc._augment(x, encoder.size, strength)) for x in chunks])
-
-
 class Normalise(nn.Module):
     def forward(self, z: Tensor) -> Tensor:
         return F.normalize(z)
 
 
-def infonce(batch_size: int, n: int, tau: float) -> Callable[[nn.Module, Tensor], None]:
-    """A backward pass of InfoNCE on n triplets, with ε scaled down as the negatives are.
-
-    The batches are random, so one draw of triplets serves every step.
-    """
-    triplets, eps = oc.sample_triplets(batch_size, n), n / (2 * batch_size * (2 * batch_size - 2))
-
-    def backward(model: nn.Module, views: Tensor) -> None:
-        loss = oc.contrastive_loss("infonce", model(views), triplets, tau, eps)
-        (loss / (len(views) * tau)).backward()
-
-    return backward
+def simclr(z: Tensor, tau: float) -> Tensor:
+    """InfoNCE on all triplets as a cross-entropy, which is quicker for a toy's large batches."""
+    logits = (z / tau @ z.T).fill_diagonal_(-math.inf)
+    return F.cross_entropy(logits, torch.arange(len(z)).roll(len(z) // 2))
 
 
-def fit(
-    model: nn.Module,
-    views: Callable[[], Tensor],
-    backward: Callable[[nn.Module, Tensor], object],
-    steps: int,
-    weight_decay: float = 0,
-) -> nn.Module:
-    """Train a toy network with Adam at 1e-3."""
-    optimiser = torch.optim.Adam(model.parameters(), 1e-3, weight_decay=weight_decay)
-    for _ in trange(steps, leave=False, disable=None):
+def descend(
+    optimiser: torch.optim.Optimizer, loss: Callable[[], Tensor], steps: int
+) -> Iterator[int]:
+    """Take that many steps, and yield the count after each."""
+    for step in trange(1, steps + 1, leave=False, disable=None):
         optimiser.zero_grad()
-        backward(model, views())
+        loss().backward()
         optimiser.step()
-    return model.requires_grad_(False)
+        yield step
 
 
 def probe(z: Tensor, labels: Tensor) -> float:

@@ -186,7 +186,8 @@ def parts(found: list[Record]) -> report.Parts:
 
 
 def main(argv: list[str] | None = None) -> None:
-    common.conduct("drift", common.options(__doc__, argv), measure, parts)
+    experiments = {"drift": common.Experiment(measure, parts)}
+    common.conduct("drift", experiments, common.parser(__doc__), argv)
 
 
 if __name__ == "__main__":

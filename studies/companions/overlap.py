@@ -1,7 +1,10 @@
 """Augmentation overlap (Wang et al., ICLR 2022), and whether its ARC ranks our encoders."""
 
 import argparse
+import json
 import math
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +23,8 @@ from studies.records import Record
 PAPER = {0: 50, 1e-4: 94.8, 0.1: 100, 3: 50, 10: 50}  # accuracy on the sphere, by r
 NEIGHBOURS = (1, 5, 20)
 STRENGTHS = (0.1, 0.5, 1, 2)
-METHODS = ("svm", "infonce", "dcl")
+WIDTH = 64  # of the toy's layers; the paper's have 1,000
+STEPS = (0, 200, 2000, 19000)  # when the toy is scored; the paper trains for the last
 
 
 def caps(count: int) -> tuple[Tensor, Tensor]:
@@ -44,13 +48,47 @@ def graph(x: Tensor, labels: Tensor, radii: list[float]) -> list[tuple[int, floa
     return [(2 + int((merges >= 2 * r).sum()), float((across < 2 * r).mean())) for r in radii]
 
 
-def sphere_accuracy(x: Tensor, labels: Tensor, r: float, steps: int) -> float:
-    def views() -> Tensor:
-        return x[torch.randperm(len(x))[:256].repeat(2)] + r * (2 * torch.rand(512, 3) - 1)
+def sphere_accuracies(x: Tensor, labels: Tensor, r: float, width: int, at: Any) -> list[float]:
+    """The probe's accuracy on new points, after each number of steps in `at`."""
+    layers = [nn.Linear(3, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
+    model = nn.Sequential(*layers, nn.Linear(width, width), nn.Softmax(1), common.Normalise())
+    test, test_labels = caps(1000)
 
-    model = nn.Sequential(nn.Linear(3, 1000), nn.ReLU(), nn.Linear(1000, 128), common.Normalise())
-    common.fit(model, views, common.infonce(256, 8192, 0.1), steps)
-    return common.probe(model(x), labels)
+    def loss() -> Tensor:
+        views = x[torch.randperm(len(x))[:256].repeat(2)] + r * (2 * torch.rand(512, 3) - 1)
+        return common.simclr(model(views), 0.1)
+
+    def accuracy() -> float:
+        z = model(x).detach()
+        predicted = oc._linear_probe(lambda i: z[i], labels, model(test), 1.0, epochs=50)
+        return 100 * float((predicted == test_labels).float().mean())
+
+    steps = common.descend(torch.optim.SGD(model.parameters(), 1.0), loss, at[-1])
+    return [accuracy(), *(accuracy() for step in steps if step in at)]
+
+
+def sphere(args: argparse.Namespace, seed: int) -> dict[str, Any]:
+    (x, labels), at = caps(300 if args.tiny else 5000), (0, 2) if args.tiny else STEPS
+    found = {"width": args.layers, "steps": at, "graph": graph(x, labels, list(PAPER))}
+    torch.set_flush_denormal(True)  # a saturated softmax makes denormal numbers, which are slow
+    try:
+        return found | {
+            "accuracy": [sphere_accuracies(x, labels, r, args.layers, at) for r in PAPER]
+        }
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def sphere_parts(found: list[Record]) -> report.Parts:
+    accuracies = np.array([r["accuracy"] for r in found]).transpose(1, 2, 0)  # [r, step, seed]
+    graphs = np.array([r["graph"] for r in found]).transpose(1, 2, 0)
+    rows = [
+        [r, report.spread(pieces, 0), f"{crossing.mean():.0%}", *map(report.spread, path), PAPER[r]]
+        for r, path, (pieces, crossing) in zip(PAPER, accuracies, graphs, strict=True)
+    ]
+    steps = (f"After {step:,} steps" if step else "Untrained, %" for step in found[0]["steps"])
+    header = ["r", "Components", "Cross-class edges", *steps, "The paper's"]
+    return {"sphere": report.table(header, rows)}
 
 
 def scattered(count: int) -> dict[str, float]:
@@ -86,6 +124,24 @@ def gaps(M: int, K: int = 10) -> tuple[float, float]:
     return abs(float(chance @ gap)), float(chance @ np.abs(gap))
 
 
+def theory(args: argparse.Namespace, seed: int) -> dict[str, Any]:
+    negatives = [4, 16, 64, 256] if args.tiny else [16, 64, 256, 1024]
+    gap, anchor_gap = zip(*map(gaps, negatives), strict=True)
+    found = {"negatives": negatives, "gap": gap, "anchor_gap": anchor_gap}
+    return found | {"scattered": scattered(300 if args.tiny else 5000)}
+
+
+def theory_parts(found: list[Record]) -> report.Parts:
+    first = found[0]
+    rows = [[k, report.spread((r["scattered"][k] for r in found), 2)] for k in first["scattered"]]
+    slopes = [report.exponent(first["negatives"], first[gap]) for gap in ("gap", "anchor_gap")]
+    return {
+        "uniform": report.table(["Uniform features, labelled", "Ours"], rows),
+        "gap": f"The gap to the supervised loss falls as M^{slopes[0]:.2f}, and for single anchors "
+        f"as M^{slopes[1]:.2f}. The paper's bound is M^-0.5.",
+    }
+
+
 def acr(z: Tensor, sources: Tensor, k: int) -> float:
     """Average confusion ratio: the share of each view's k nearest that come from another image."""
     nearest = (z @ z.T).fill_diagonal_(-math.inf).topk(k).indices
@@ -96,86 +152,70 @@ def arc(initial: Tensor, final: Tensor, sources: Tensor, k: int) -> float:
     return (1 - acr(final, sources, k)) / (1 - acr(initial, sources, k))
 
 
-def confusion(config: oc.Config) -> dict[str, float]:
-    """Train, then measure ARC on six views each of 500 training images, beside the accuracy."""
-    found = {"accuracy": oc.run(config)["accuracy"]}
+@torch.no_grad()
+def confusion(config: oc.Config, result: dict[str, Any]) -> dict[str, float]:
+    """A finished run's accuracy, and its ARC on six views each of 500 training images."""
     images = oc._dataset(config).train
-    images, z = images[:: len(images) // 500][:500], []
-    for encoder in (common.untrained(config), oc.load_encoder(config.folder)):
-        torch.manual_seed(0)  # the same views for both
-        z.append(common.embed_views(encoder, images, 6, config.strength))
-    sources = torch.arange(500).repeat(6)
-    found["ACR, k = 1"] = acr(z[1], sources, 1)
-    return found | {f"ARC, k = {k}": arc(z[0], z[1], sources, k) for k in NEIGHBOURS}
+    images, sources = images[:: len(images) // 500][:500], torch.arange(500).repeat(6)
+    torch.manual_seed(0)
+    views = oc._augment(images[sources], config.size, config.strength).split(500)
+    encoders = common.untrained(config), oc.load_encoder(config.folder)
+    initial, final = (torch.cat([*map(encoder.eval(), views)]) for encoder in encoders)
+    found = {"accuracy": result["accuracy"], "ACR, k = 1": acr(final, sources, 1)}
+    return found | {f"ARC, k = {k}": arc(initial, final, sources, k) for k in NEIGHBOURS}
 
 
-def ranking(name: str, found: list[Record], axes: Any) -> str:
-    """A table of ARC beside the accuracy, for each value of the setting `name`; also plotted."""
-    runs = {key: [r[name][key] for r in found] for key in found[0][name]}
+def strengths(args: argparse.Namespace, seed: int) -> dict[str, Any]:
+    settings = {"method": "infonce", "epochs": 10, "seed": seed}
+    configs = [common.small(args, True, strength=s, **settings) for s in STRENGTHS]
+    return {"runs": {f"strength {c.strength:g}": confusion(c, oc.run(c)) for c in configs}}
+
+
+def encoders(args: argparse.Namespace, seed: int) -> dict[str, Any]:
+    """The grid's longest runs with this seed, if there are any."""
+    finished = []
+    for path in sorted(Path(args.encoders).expanduser().glob("*/result.json")):
+        result = json.loads(path.read_bytes())
+        place = {"data": args.data, "out": path.parent, "device": "cpu"}
+        if (config := oc.Config(**result["config"] | place)).seed == seed:
+            finished += [(config, result)] * (config.method != "none")
+    longest = max((config.epochs for config, _ in finished), default=0)
+    runs = {
+        c.folder.name.partition("-seed")[0]: confusion(c, result)
+        for c, result in finished
+        if c.epochs == longest
+    }
+    return {"runs": runs, "epochs": longest} if runs else {}
+
+
+def ranking(found: list[Record]) -> report.Parts:
+    """ARC beside the accuracy of each run."""
+    names = dict.fromkeys(name for r in found for name in r["runs"])
+    runs = {name: [r["runs"][name] for r in found if name in r["runs"]] for name in names}
     flat, rows = [run for seeds in runs.values() for run in seeds], []
-    for i, (key, seeds) in enumerate(runs.items()):
-        rows.append([key, *(report.spread((r[k] for r in seeds), 2) for k in flat[0])])
-        points = [[r[k] for r in seeds] for k in ("ARC, k = 1", "accuracy")]
-        axes.plot(*points, linestyle="none", label=key, **report.style(i))
-    axes.set(xlabel="ARC, k = 1", ylabel="probe accuracy, %", title="a mark for each seed")
-    axes.legend(title=name)
-    columns = {k: [run[k] for run in flat] for k in flat[0]}
-    ranks = [f"{spearmanr(columns['accuracy'], x).statistic:.2f}" for x in columns.values()]
-    rows.append(["rank correlation with accuracy", "", *ranks[1:]])
-    return report.table([name.capitalize(), *flat[0]], rows)
+    for name, seeds in runs.items():
+        rows.append([name, *(report.spread((r[k] for r in seeds), 2) for k in flat[0])])
+    columns = [[run[k] for run in flat] for k in flat[0]]
+    ranks = [f"{spearmanr(columns[0], x).statistic:.2f}" for x in columns[1:]]
+    rows.append(["rank correlation with accuracy", "", *ranks])
+    name = found[0]["config"]["experiment"]
+    return {name: report.table(["Run", *flat[0]], rows)}
 
 
-def measure(args: argparse.Namespace, seed: int) -> dict[str, Any]:
-    def encoder(real: bool, **settings: Any) -> dict[str, float]:
-        return confusion(common.small(args, real, seed=seed, **settings))
-
-    count, steps = (300, 2) if args.tiny else (5000, 200)
-    found: dict[str, Any] = {
-        "strength": {s: encoder(True, method="infonce", strength=s) for s in STRENGTHS},
-        "method": {m: encoder(False, method=m, triplets=20, exact=m == "svm") for m in METHODS},
-        "negatives": [4, 16, 64, 256] if args.tiny else [16, 64, 256, 1024],
-    }
-    found["gap"], found["anchor_gap"] = zip(*map(gaps, found["negatives"]), strict=True)
-    torch.manual_seed(seed)
-    x, labels = caps(count)
-    found |= {"graph": graph(x, labels, list(PAPER)), "scattered": scattered(count), "sphere": []}
-    for r in PAPER:
-        torch.manual_seed(seed)
-        found["sphere"].append(sphere_accuracy(x, labels, r, steps))
-    return found
-
-
-def parts(found: list[Record]) -> report.Parts:
-    sphere = np.array([r["sphere"] for r in found]).T
-    graphs, first = np.array([r["graph"] for r in found]).transpose(1, 2, 0), found[0]
-    rows = [
-        [r, PAPER[r], report.spread(accuracy), report.spread(pieces, 0), f"{crossing.mean():.0%}"]
-        for r, accuracy, (pieces, crossing) in zip(PAPER, sphere, graphs, strict=True)
-    ]
-    uniform = [
-        [k, report.spread((r["scattered"][k] for r in found), 2)] for k in first["scattered"]
-    ]
-    slopes = [report.exponent(first["negatives"], first[gap]) for gap in ("gap", "anchor_gap")]
-    figure, (left, middle, right) = report.panels(3)
-    left.loglog(first["negatives"], first["gap"], label="of the mean", **report.style(0))
-    left.loglog(first["negatives"], first["anchor_gap"], label="of one anchor", **report.style(1))
-    left.set(xlabel="negatives, M", ylabel="gap to the supervised loss")
-    left.legend()
-    return {
-        "sphere": report.table(
-            ["r", "Paper, %", "Ours, %", "Components", "Cross-class edges"], rows
-        ),
-        "uniform": report.table(["Uniform features, labelled", "Ours"], uniform),
-        "gap": f"The gap to the supervised loss falls as M^{slopes[0]:.2f}, and for single anchors "
-        f"as M^{slopes[1]:.2f}. The paper's bound is M^-0.5.",
-        "strengths": ranking("strength", found, middle),
-        "methods": ranking("method", found, right),
-        "arc": figure,
-    }
+EXPERIMENTS = {
+    "theory": common.Experiment(theory, theory_parts),
+    "sphere": common.Experiment(sphere, sphere_parts),
+    "strengths": common.Experiment(strengths, ranking),
+    "encoders": common.Experiment(encoders, ranking),
+}
+parts = partial(common.parts, EXPERIMENTS)
 
 
 def main(argv: list[str] | None = None) -> None:
-    common.conduct("overlap", common.options(__doc__, argv), measure, parts)
+    parser = common.parser(__doc__)
+    parser.add_argument("--layers", type=int, default=WIDTH, help="units in the sphere toy's")
+    parser.add_argument("--encoders", default="runs/cifar10/cells", help="runs for ARC to rank")
+    common.conduct("overlap", EXPERIMENTS, parser, argv)
 
 
 if __name__ == "__main__":

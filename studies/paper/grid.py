@@ -72,6 +72,12 @@ def read_result(path: Path) -> dict[str, Any]:
     return {}
 
 
+def history_so_far(folder: Path) -> list[dict[str, Any]]:
+    with contextlib.suppress(Exception):  # as above
+        return torch.load(folder / "checkpoint.pt", "cpu")["history"]
+    return []
+
+
 def share_out(costs: list[float], ranks: int) -> list[int]:
     """Each cell's rank: in the plan's order, the one with the least work so far."""
     loads, owners = np.zeros(ranks), []
@@ -150,13 +156,13 @@ class Grid:
         return self.out / "cells" / cell.name(self.checksum)
 
     def record(self, cell: Cell) -> Record | None:
-        """The cell's line, from its folder or the result file. Unfinished, it has only a curve."""
+        """The cell's line, from its folder or the result file. Unfinished, it has only curves."""
         folder = self.folder(cell)
         extras, known = records.read(folder / "extras.jsonl"), self.known.get(folder.name)
         result = read_result(folder / "result.json")
         if not result and (known and known["accuracy"] is not None or not extras):
             return known
-        history = result.get("history", [])
+        history = result.get("history") or history_so_far(folder)
         line = extras[0] if extras else records.new({}) | {"commit": "unknown", "curve": []}
         config = cell.config.settings | {"label": cell.label, "negatives": cell.negatives}
         line |= {"config": config, "cell": folder.name, "data_checksum": self.checksum}
@@ -257,7 +263,7 @@ class Grid:
                 torch.save(saved, folder / "snapshot.partial")
                 (folder / "snapshot.partial").replace(folder / f"epoch{epoch}.pt")
             if cell.give_up and step.number > steps and within == 1 % steps:  # an epoch's first
-                return torch.load(folder / "checkpoint.pt")["history"][-1]["collapsed"]
+                return history_so_far(folder)[-1]["collapsed"]
             return False
 
         try:

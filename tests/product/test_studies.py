@@ -82,7 +82,9 @@ def test_the_loading_benchmark_writes_its_table(monkeypatch):
 
 
 def test_untrained_is_the_encoder_that_a_run_starts_from():
-    config = common.small(common.options("", ["--tiny"]), False, method="none", seed=3)
+    config = common.small(
+        common.options(common.parser(""), ["--tiny"]), False, method="none", seed=3
+    )
     oc.run(config)
     torch.testing.assert_close(
         common.untrained(config).state_dict(), oc.load_encoder(config.folder).state_dict()

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from toys import seeds
 
 import ocsvm_contrastive as oc
-from studies.companions import biases, drift, overlap
+from studies.companions import biases, common, drift, overlap
 
 
 @given(seeds)
@@ -28,6 +28,12 @@ def test_proposition_3_1_such_features_can_classify_at_chance():
     found = overlap.scattered(2000)
     assert found["loss, at random"] == pytest.approx(found["loss, by hemisphere"], abs=0.01)
     assert found["accuracy, at random"] < 57 and found["accuracy, by hemisphere"] > 95
+
+
+def test_the_toys_loss_is_the_modules_infonce():
+    z = F.normalize(torch.randn(12, 5, dtype=torch.float64))
+    table = oc.contrastive_loss("infonce", z, oc.sample_triplets(6), tau=0.3)
+    assert common.simclr(z, 0.3) == pytest.approx(float(table) / (12 * 0.3))
 
 
 def test_acr_and_arc_on_a_case_worked_by_hand():
