@@ -5,6 +5,7 @@ picture by linking to study-part.png.
 """
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -15,7 +16,7 @@ from studies.companions import biases, drift, overlap
 from studies.paper import controls, table
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = {
+PARTS: dict[str, Callable[[list[records.Record]], report.Parts]] = {
     "paper": lambda found: table.parts(records.where(found, epochs=50)),
     "controls": controls.parts,
     "bench": step.parts,

@@ -32,9 +32,8 @@ class Parser(oc._Parser):
         if given.get("seeds", 1) < 1:
             raise ValueError("--seeds must be 1 or more")
         base = {name: given.pop(name) for name in FIELDS & given.keys()}
-        folder = base.pop("out", None) or out.format(
-            dataset=oc.Config(**base | {"method": "dcl"}).dataset
-        )
+        any_method: dict[str, Any] = base | {"method": "dcl"}
+        folder = base.pop("out", None) or out.format(dataset=oc.Config(**any_method).dataset)
         return argparse.Namespace(**given, base=base, out=Path(folder).expanduser())
 
 

@@ -24,7 +24,7 @@ PAPER = {0: 50, 1e-4: 94.8, 0.1: 100, 3: 50, 10: 50}  # accuracy on the sphere, 
 NEIGHBOURS = (1, 5, 20)
 STRENGTHS = (0.1, 0.5, 1, 2)
 WIDTH = 64  # of the toy's layers; the paper's have 1,000
-STEPS = (0, 200, 2000, 19000)  # when the toy is scored; the paper trains for the last
+STEPS = (0, 200, 19000)  # when the toy is scored; the paper trains for the last
 
 
 def caps(count: int) -> tuple[Tensor, Tensor]:
@@ -49,14 +49,14 @@ def graph(x: Tensor, labels: Tensor, radii: list[float]) -> list[tuple[int, floa
 
 
 def sphere_accuracies(x: Tensor, labels: Tensor, r: float, width: int, at: Any) -> list[float]:
-    """The probe's accuracy on new points, after each number of steps in `at`."""
+    """The probe's accuracy after each number of steps in `at`, then that of a standardised one."""
     layers = [nn.Linear(3, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
-    model = nn.Sequential(*layers, nn.Linear(width, width), nn.Softmax(1), common.Normalise())
+    model = nn.Sequential(*layers, nn.Linear(width, width), nn.Softmax(1))
     test, test_labels = caps(1000)
 
     def loss() -> Tensor:
         views = x[torch.randperm(len(x))[:256].repeat(2)] + r * (2 * torch.rand(512, 3) - 1)
-        return common.simclr(model(views), 0.1)
+        return common.simclr(F.normalize(model(views)), 0.1)
 
     def accuracy() -> float:
         z = model(x).detach()
@@ -64,7 +64,8 @@ def sphere_accuracies(x: Tensor, labels: Tensor, r: float, width: int, at: Any) 
         return 100 * float((predicted == test_labels).float().mean())
 
     steps = common.descend(torch.optim.SGD(model.parameters(), 1.0), loss, at[-1])
-    return [accuracy(), *(accuracy() for step in steps if step in at)]
+    path = [accuracy(), *(accuracy() for step in steps if step in at)]
+    return [*path, common.probe(model(x).detach(), labels)]
 
 
 def sphere(args: argparse.Namespace, seed: int) -> dict[str, Any]:
@@ -87,7 +88,7 @@ def sphere_parts(found: list[Record]) -> report.Parts:
         for r, path, (pieces, crossing) in zip(PAPER, accuracies, graphs, strict=True)
     ]
     steps = (f"After {step:,} steps" if step else "Untrained, %" for step in found[0]["steps"])
-    header = ["r", "Components", "Cross-class edges", *steps, "The paper's"]
+    header = ["r", "Components", "Cross-class edges", *steps, "Standardised", "The paper's"]
     return {"sphere": report.table(header, rows)}
 
 
