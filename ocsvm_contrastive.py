@@ -1118,7 +1118,7 @@ METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
     "sparsemax": {"lr": 0.4, "schedule": "cosine", "ridge": 0.0125},
     "anchor-svm": {"lr": 0.4, "schedule": "cosine", "ridge": 0.0125, "eta": 0.3, "triplets": "all"},
 }
-QUICK_RATES = {"sparsemax": 0.1, "anchor-svm": 0.1}
+QUICK_RATES = {"sparsemax": 0.3, "anchor-svm": 0.3}  # of 0.03, 0.1, 0.3 and 1, on held-out shapes
 
 
 def _flag(default: Any, text: str, valid: str | tuple[str, ...] = "") -> Any:
