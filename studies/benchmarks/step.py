@@ -190,7 +190,7 @@ def encoders(args: Any, shared: dict[str, Any]) -> Iterator[tuple[str, nn.Module
     if args.encoder:
         yield "given", oc.load_encoder(args.encoder).train()
         return
-    yield "fresh", oc._new_encoder(oc.Config(**shared))
+    yield "fresh", oc._new_encoder(oc.Config(method="dcl", **shared))
     if args.train_steps:
         yield "after DCL", trained("dcl", args.train_steps, shared)
     if args.own_steps:
@@ -240,7 +240,7 @@ def main(argv: list[str] | None = None) -> None:
     shared = args.base | {"dataset": "cifar10" if args.base.get("data") else "shapes"}
     if shared.get("device", "auto") == "auto":
         shared["device"] = "cuda" if torch.cuda.is_available() else "cpu"
-    config = oc.Config(**shared)
+    config = oc.Config(method="dcl", **shared)
     images, B = oc._dataset(config).train, config.batch_size
     torch.manual_seed(0)
     views = oc._augment(images[torch.randperm(len(images))[:B].repeat(2)], config.size)
