@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -42,6 +43,16 @@ def test_the_plan_runs_the_printed_cells_first_and_the_svm_on_all_triplets_last(
     assert keys[9:21] == [(m, n) for n in (20, 40, 60, 80) for m in ("infonce", "dcl", "svm")]
     assert [c.config.seed for c in cells[:50]] == [0] * 25 + [1] * 25 and keys[-1] == ("svm", "all")
     assert all(c.config.lr == 0.5 for c in cells if c.config.method == "infonce")
+
+
+def test_the_documented_full_size_command_picks_the_17_printed_cells():
+    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    only = re.search(r"torchrun.*?--only '(.*?)'", page, re.S)[1]
+    cells = [c for c in table.plan(Grid("paper", "", [])) if re.search(only, c.name(""))]
+    paper = table.PAPER["cifar10"]
+    printed = [(m, n, "") for m in paper for n in table.COLUMNS[: len(paper[m])]]
+    assert {(c.config.method, c.config.triplets, c.label) for c in cells} == set(printed)
+    assert len(cells) == 17
 
 
 def test_small_is_a_preset_that_flags_override():
