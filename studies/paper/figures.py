@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from studies import report
 from studies.records import Record
@@ -37,7 +38,7 @@ def figure1(found: dict[str, Any]) -> Figure:
         look = {"color": report.COLOURS[i], "linestyle": ("-", "--", "-.")[i], "linewidth": 1.5}
         axes.stairs(np.divide(counts, sum(counts)), np.linspace(-1, 1, 41), label=label, **look)
     axes.set(xlabel="cosine similarity to the anchor", ylabel="share of negatives")
-    axes.legend(title="negatives")
+    figure.legend(title="negatives", loc="outside upper center", ncols=3, fontsize="small")
     return figure
 
 
@@ -103,6 +104,7 @@ def against_time(rows: Rows) -> Figure:
         mark_untrained(axes, rows)
         axes.set(xlabel="minutes of training (a mark every ten epochs)", ylabel=ACCURACY)
         axes.set(xscale="log", title=f"{n} triplets in a step")
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
         axes.xaxis.set_major_formatter("{x:g}")
         if axes.get_legend_handles_labels()[0]:
             axes.legend()
