@@ -155,15 +155,24 @@ def test_our_methods_default_to_all_triplets_and_a_cosine():
     assert (oc.Config().eta, oc.Config().ridge) == (1, 0)
 
 
-def test_the_callers_matmul_precision_is_kept(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+@pytest.fixture
+def matmul():
+    """Restored by hand, since monkeypatch would try to delete the setting."""
+    settings = torch.backends.cuda.matmul
+    before = settings.fp32_precision
+    yield settings
+    settings.fp32_precision = before
+
+
+def test_the_callers_matmul_precision_is_kept(matmul):
+    matmul.fp32_precision = "tf32"
     assert len(oc.run(oc.Config(**TINY, method="dcl"))["history"]) == 2
-    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    assert matmul.fp32_precision == "tf32"
 
 
-def test_a_gpu_gets_tf32_for_the_run_alone(monkeypatch):
+def test_a_gpu_gets_tf32_for_the_run_alone(matmul, monkeypatch):
     monkeypatch.setattr(torch.random, "fork_rng", lambda devices: torch.enable_grad())
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "ieee")
+    matmul.fp32_precision = "ieee"
     with oc._isolated(torch.device("cuda")):
-        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
-    assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+        assert matmul.fp32_precision == "tf32"
+    assert matmul.fp32_precision == "ieee"
