@@ -1042,9 +1042,8 @@ def svm_loss(
         solution = _solve(dual, linearised, f, rows, exact, tol)
     else:
         solution = replace(dual.certify(dual.best_response(dual.f), dual.f, "closed-form"), gap=0.0)
-    penalty = dual.lam * float(solution.alpha.square().sum()) + (
-        eta and eta * solution.step_norm**2
-    )
+    penalty = dual.lam * float(solution.alpha.square().sum())
+    penalty += eta * solution.step_norm**2 if eta else 0.0
     alpha, back = solution.alpha.to(f), order.argsort().to(f.device)
     loss = (alpha * f).sum() - 0.5 * penalty  # α and K are constants, so its gradient is Σ α_i ∇f_i
     return loss, replace(solution, alpha=alpha[back], f=f.detach()[back])
@@ -1989,11 +1988,11 @@ def _folder_names(tree: Tree, level: int) -> dict[Path, str]:
 def _wrappers(tree: Tree) -> int:
     """How many folders wrap the images, leaving aside stray ones such as a preview."""
     level = 0
-    while len({*(names := _folder_names(tree, level)).values()}) == 1 and 2 * len(names) > len(
-        tree
-    ):
+    while True:
+        names = _folder_names(tree, level).values()
+        if len(set(names)) != 1 or 2 * len(names) <= len(tree):
+            return level
         level += 1
-    return level
 
 
 # The data sets ------------------------------------------------------------------------------------

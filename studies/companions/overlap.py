@@ -117,9 +117,8 @@ def gaps(M: int, K: int = 10) -> tuple[float, float]:
     means = F.normalize(torch.eye(K, dtype=torch.float64) - 1 / K)
     supervised = float(F.cross_entropy(means @ means.T, torch.arange(K))) + math.log(M / K)
     same = range(M + 1)
-    triplets = [
-        F.pad((torch.arange(M) >= j).long()[:, None], (2, 0)) for j in same
-    ]  # (0, 0, 0 or 1)
+    # Rows of (0, 0, 0) for the j negatives of the anchor's class, and (0, 0, 1) for the rest.
+    triplets = [F.pad((torch.arange(M) >= j).long()[:, None], (2, 0)) for j in same]
     gap = supervised - np.array([float(oc.contrastive_loss("mine", means, t)) for t in triplets])
     chance = binom.pmf(same, M, 1 / K)
     return abs(float(chance @ gap)), float(chance @ np.abs(gap))
