@@ -9,6 +9,7 @@ import math
 import os
 import re
 import shlex
+import signal
 import sys
 import threading
 import time
@@ -218,7 +219,10 @@ class Grid:
         left = STARTED + limit - min(20, limit / 4) - time.monotonic()
         self.out_of_time |= left <= 0
         timer = threading.Timer(min(left, threading.TIMEOUT_MAX), expire)
+        ctrl_c = signal.getsignal(signal.SIGINT)
         try:
+            if limit < math.inf:  # a script's background job starts with Ctrl-C ignored
+                signal.signal(signal.SIGINT, signal.default_int_handler)
             if not self.out_of_time:
                 timer.start()
             yield
@@ -227,6 +231,7 @@ class Grid:
                 raise
         finally:
             timer.cancel()
+            signal.signal(signal.SIGINT, ctrl_c)
 
     def run(self, cells: list[Cell]) -> None:
         """Run this rank's share of the unfinished cells, in order, and wait for the other ranks."""

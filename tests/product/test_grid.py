@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -112,7 +113,11 @@ def test_results_from_other_settings_or_images_are_never_reported(monkeypatch):
     assert "\n0 of 29" in Path("g/paper.md").read_text() and len(finished()) == 1
 
 
-def test_minutes_breaks_off_any_work_reports_and_can_be_resumed(monkeypatch):
+@pytest.mark.parametrize("ctrl_c", [signal.default_int_handler, signal.SIG_IGN], ids=["fg", "bg"])
+def test_minutes_breaks_off_any_work_reports_and_can_be_resumed(monkeypatch, request, ctrl_c):
+    before = signal.signal(signal.SIGINT, ctrl_c)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def endless(*args, **options):
         for _ in range(6000):
             time.sleep(0.01)
@@ -124,7 +129,7 @@ def test_minutes_breaks_off_any_work_reports_and_can_be_resumed(monkeypatch):
         patch.setattr(grid, "STARTED", time.monotonic())
         table.main([*arguments, "--minutes", "0.05"])
     assert "\n0 of 29" in Path("g/paper.md").read_text() and not list(Path("g").rglob("failure*"))
-    assert not list(Path("g/cells").glob("uniform*"))
+    assert not list(Path("g/cells").glob("uniform*")) and signal.getsignal(signal.SIGINT) == ctrl_c
     table.main(arguments)
     assert len(finished()) == 2
 
