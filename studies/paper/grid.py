@@ -95,7 +95,8 @@ class Grid:
         parser = flags.Parser(text, flags.FIELDS - {"method", "triplets", "lr", "schedule", "C"})
         parser.seeds(base.pop("seeds", 1))
         add, preset = parser.add_argument, ", ".join(f"{k} {v}" for k, v in SMALL.items())
-        add("--small", action="store_true", help=f"a network that a CPU can train: {preset}")
+        small = f"a network that a CPU can train: {preset}; an SVM with a ridge keeps its tol"
+        add("--small", action="store_true", help=small)
         add("--only", default="", help="run only cells whose name has this regex")
         add("--minutes", type=float, default=math.inf, help="stop, and report, within this time")
         add("--report", action="store_true", help="train nothing, and read no images")
@@ -123,7 +124,12 @@ class Grid:
 
     def cell(self, method: str, label: str = "", **settings: Any) -> Cell:
         settings = self.base | {"method": method, "device": self.device} | settings
-        return Cell(oc.Config(**settings), label)
+        config = oc.Config(**settings)
+        if method in oc.SVMS and config.ridge and "tol" not in self.args.base:
+            # A ridge makes the certificate tight, so --small's tol would admit an error as large
+            # as the kernel's whole effect.
+            config.tol = oc.Config.tol
+        return Cell(config, label)
 
     def repeats(self, cell: Cell) -> list[Cell]:
         return [cell.changed(seed=seed) for seed in self.seeds]

@@ -61,6 +61,13 @@ def test_small_is_a_preset_that_flags_override():
     assert (c.width, c.stem_stride, c.probe, c.tol, c.epochs) == (16, 2, "cached", 0.2, 50)
 
 
+@pytest.mark.parametrize("given, tols", [([], [0.3, 0.1, 0.1]), (["--tol", "0.3"], [0.3] * 3)])
+def test_small_loosens_only_the_svm_without_a_ridge(given, tols):
+    grid = Grid("paper", "", ["--small", *given])
+    cells = grid.cell("svm"), grid.cell("svm", ridge=0.2), grid.cell("anchor-svm")
+    assert [cell.config.tol for cell in cells] == tols
+
+
 def test_a_cell_keeps_the_folder_name_that_the_first_release_gave_it():
     reduced = "--width 16 --stem-stride 2 --epochs 2 --probe cached --holdout 0.1"
     cell = table.plan(Grid("paper", "", reduced.split()))[3]
