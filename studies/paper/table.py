@@ -68,7 +68,8 @@ def curves(rows: dict[tuple[str, Any], list[Record]]) -> str:
     """Each run's test accuracy along the way, and what its training took."""
     length = max((r["config"]["epochs"] for seeds in rows.values() for r in seeds), default=0)
     epochs, lines = [*range(EVERY, length, EVERY), length], []
-    for (label, n), seeds in rows.items():
+    for label, n in sorted(rows, key=lambda row: (COLUMNS.index(row[1]), row[0])):
+        seeds = rows[label, n]
         points = [point for r in seeds for point in figures.curve(r)]
         if label != "none" and points:
             cells = [[p["accuracy"] for p in points if p["epoch"] == e] for e in epochs[:-1]]

@@ -28,6 +28,13 @@ def test_every_table_in_the_docs_is_what_its_result_file_gives(monkeypatch):
     assert shown == {picture.stem for picture in ROOT.glob("docs/*.png")}
 
 
+def test_the_runs_that_the_docs_average_differ_only_in_their_seed():
+    found = records.read(ROOT / "studies/results/paper.jsonl")
+    for row, seeds in records.grouped(found, "label", "method", "triplets", "epochs").items():
+        first, *others = (record["config"] | {"seed": 0} for record in seeds)
+        assert all(config == first for config in others), row
+
+
 def test_rebuilding_the_docs_mends_an_edited_table_and_redraws_a_picture():
     shutil.copytree(ROOT / "studies/results", "studies/results"), Path("docs").mkdir()
     stale = "<!-- biases/minimisers -->\n| 100 |\n<!-- end -->\n![x](docs/biases-hypercube.png)"
