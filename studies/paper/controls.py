@@ -28,12 +28,14 @@ SIDES = [(1, 0), (-1, 0), (0, 1), (0, -1)]
 
 
 def next_point(scores: dict[Point, float]) -> Point:
-    """An untried neighbour of the best so far: the rate's two, the decay's two, then corners."""
+    """An untried neighbour of the best so far: past an edge at which that lies, if there is one."""
     if not scores:
         return 0, 0
     i, j = max(scores, key=scores.__getitem__)
     moves = [*SIDES, (1, -1), (-1, 1)]  # those two keep rate × decay about the same
-    return next(point for di, dj in moves if (point := (i + di, j + dj)) not in scores)
+    untried = [point for di, dj in moves if (point := (i + di, j + dj)) not in scores]
+    rates, decays = zip(*scores, strict=True)
+    return min(untried, key=lambda point: point[0] in rates and point[1] in decays)
 
 
 def trials(start: Cell, score: Callable[[Cell], float | None]) -> list[Cell]:
@@ -72,9 +74,10 @@ def parts(found: list[Record]) -> report.Parts:
         setting = "{:g}, {:g}".format(*best) + " (at an edge)" * (edge and label in STARTS)
         seeds = points[best]
         minutes = report.spread(r["train_seconds"] / 60 for r in seeds)
-        contest.append(
-            [label, summary(seeds), len(seeds), seeds[0]["config"]["epochs"], minutes, setting]
-        )
+        training = [seeds[0]["config"]["epochs"], minutes, setting]
+        if label == "untrained":
+            training = [0, "", ""]
+        contest.append([label, summary(seeds), len(seeds), *training])
     header = ["Method", "Test accuracy, %", "Seeds", "Epochs", "Minutes", "Rate, decay"]
     columns = ["Rate, decay: held-out accuracy", *(f"Trial {i + 1}" for i in range(TRIALS))]
     return {"contest": report.table(header, contest), "search": report.table(columns, search)}

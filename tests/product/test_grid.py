@@ -185,8 +185,20 @@ def test_the_contest_follows_held_out_accuracy_and_never_the_test_set(monkeypatc
     text, lines = Path("g/controls.md").read_text(), records.read(Path("g/controls.jsonl"))
     assert "| svm-100 | 37.0 ± 0.0, 1 collapsed | 2 | 5 | 2.5 ± 0.0 | 0.15, 0.0001 |" in text
     assert "| no-kernel-100, for as long | 37.0 ± 0.0, 1 collapsed | 2 | 25 | 2.5 ± 0.0 |" in text
+    assert "| 2 | 0 |  |  |" in text.partition("| untrained |")[2]
     assert "0.202, 0.0001 (at an edge)" in text  # uniform's search starts too far away
     assert {len(records.where(lines, label=name, seed=0)) for name in controls.STARTS} == {6}
+
+
+@pytest.mark.parametrize("peak", [(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1), (2, 0), (1, 1), (0, 2)])
+def test_the_search_brackets_a_nearby_best_in_both_rate_and_decay(peak):
+    scores = {}
+    for _ in range(controls.TRIALS):
+        i, j = controls.next_point(scores)
+        scores[i, j] = -abs(i - peak[0]) - abs(j - peak[1])
+    assert max(scores, key=scores.get) == peak
+    for best, tried in zip(peak, zip(*scores, strict=True), strict=True):
+        assert min(tried) < best < max(tried)
 
 
 def test_a_trial_ends_once_it_has_collapsed(monkeypatch):
