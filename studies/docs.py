@@ -31,8 +31,7 @@ PARTS: dict[str, Callable[[list[records.Record]], report.Parts]] = {
 def everything(root: Path) -> report.Parts:
     found = {study: records.read(root / f"studies/results/{study}.jsonl") for study in PARTS}
     made = {study: PARTS[study](lines) for study, lines in found.items() if lines}
-    for name, epochs in (("four", 4), ("ten", 10)):  # the grid's shorter runs
-        made[name] = table.parts(records.where(found["paper"], epochs=epochs))
+    made["ten"] = table.parts(records.where(found["paper"], epochs=10))  # for Figure 1
     return {f"{study}/{name}": part for study in made for name, part in made[study].items()}
 
 
