@@ -12,7 +12,8 @@ from studies.records import Record
 RIDGED = {"method": "svm", "triplets": 100, "lr": 0.05, "C": 0.05, "ridge": 0.2}
 STARTS: dict[str, dict[str, Any]] = {  # each contestant's first trial
     "infonce-100": {"method": "infonce", "triplets": 100, "lr": 0.05, "weight_decay": 0.0014},
-    "svm-100": {"method": "svm", "triplets": 100, "lr": 0.05, "C": 0.05},
+    # The paper's C, and a cosine whose mean is the paper's rate.
+    "svm-100": {"method": "svm", "triplets": 100, "lr": 0.015, "C": 0.15},
     "ridged-svm-100": RIDGED | {"eta": 0.05},
     "no-kernel-100": RIDGED | {"eta": 0},
     "uniform-100": {"method": "uniform", "triplets": 100, "lr": 0.0075},
@@ -27,10 +28,18 @@ Point = tuple[int, int]  # the start's rate × 3^i, and its weight decay × 4^j
 SIDES = [(1, 0), (-1, 0), (0, 1), (0, -1)]
 
 
+def merit(trial: Record) -> float:
+    """On held-out images: test accuracy plays no part. A probe can still read something from the
+    features under a collapsed embedding, but that must not lead the search, so it scores 0."""
+    return 0 if trial["collapsed"] else trial["validation_accuracy"]
+
+
 def next_point(scores: dict[Point, float]) -> Point:
     """An untried neighbour of the best so far: past an edge at which that lies, if there is one."""
     if not scores:
         return 0, 0
+    if not any(scores.values()):  # every trial has collapsed or diverged, so lower the rate
+        return min(scores)[0] - 1, 0
     i, j = max(scores, key=scores.__getitem__)
     moves = [*SIDES, (1, -1), (-1, 1)]  # those two keep rate × decay about the same
     untried = [point for di, dj in moves if (point := (i + di, j + dj)) not in scores]
@@ -59,9 +68,12 @@ def parts(found: list[Record]) -> report.Parts:
     by_label = records.grouped(done, "label")
     for label in [*STARTS, *(f"{name}, for as long" for name in WITH_KERNEL), "untrained"]:
         points = records.grouped(by_label.get(label, []), "lr", "weight_decay")
-        held_out = {point: seeds[0]["validation_accuracy"] for point, seeds in points.items()}
+        held_out = {point: merit(seeds[0]) for point, seeds in points.items()}
         if label in STARTS and points:
-            tried = (f"{lr:g}, {decay:g}: {x:.1f}" for (lr, decay), x in held_out.items())
+            tried = (
+                f"{lr:g}, {decay:g}: " + (f"{x:.1f}" if x else "collapsed")
+                for (lr, decay), x in held_out.items()
+            )
             search.append([label, *tried, *[""] * (TRIALS - len(points))])
         if not points:
             contest.append([label, report.NOT_RUN, *[""] * 4])
@@ -96,9 +108,9 @@ def main(argv: list[str] | None = None) -> None:
     grid.refuse_if_hopeless([*starts.values()] * (TRIALS + len(grid.seeds) - 1))
 
     def score(cell: Cell) -> float | None:
-        """On held-out images: test accuracy plays no part. A trial that diverged scores 0."""
+        """None until the trial has run. One that diverged scores 0."""
         if result := grid.result(cell):
-            return result["validation_accuracy"]
+            return merit(result)
         return 0 if "stopped being finite" in (grid.failure(cell) or "") else None
 
     for _ in range(TRIALS):

@@ -201,6 +201,16 @@ def test_the_search_brackets_a_nearby_best_in_both_rate_and_decay(peak):
         assert min(tried) < best < max(tried)
 
 
+@pytest.mark.parametrize("stable", [0, -1, -2])
+def test_the_search_leaves_rates_that_collapse_however_well_they_score(stable):
+    scores = {}
+    for _ in range(controls.TRIALS):
+        i, j = controls.next_point(scores)
+        scores[i, j] = controls.merit({"collapsed": i > stable, "validation_accuracy": 35 + i})
+    assert max(scores, key=scores.get) == (stable, 0)
+    assert sum(i > stable for i, _ in scores) <= 2
+
+
 def test_a_trial_ends_once_it_has_collapsed(monkeypatch):
     monkeypatch.setattr(oc, "COLLAPSED", 9)
     contest = Grid("controls", "", [*FEW, "--epochs", "5"])
