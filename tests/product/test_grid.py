@@ -183,7 +183,7 @@ def test_the_contest_follows_held_out_accuracy_and_never_the_test_set(monkeypatc
     monkeypatch.setattr(Grid, "measure", lambda *_: None)
     controls.main([*FEW, "--epochs", "5", "--seeds", "2"])
     text, lines = Path("g/controls.md").read_text(), records.read(Path("g/controls.jsonl"))
-    assert "| svm-100 | 37.0 ± 0.0, 1 collapsed | 2 | 5 | 2.5 ± 0.0 | 0.15, 0.0001 |" in text
+    assert "| ridged-svm-100 | 37.0 ± 0.0, 1 collapsed | 2 | 5 | 2.5 ± 0.0 | 0.15, 0.0001 |" in text
     assert "| no-kernel-100, for as long | 37.0 ± 0.0, 1 collapsed | 2 | 25 | 2.5 ± 0.0 |" in text
     assert "| 2 | 0 |  |  |" in text.partition("| untrained |")[2]
     assert "0.202, 0.0001 (at an edge)" in text  # uniform's search starts too far away
