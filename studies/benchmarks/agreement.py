@@ -1,7 +1,5 @@
 """Does training with the fast SVM step differ from the exact one by more than rounding does?"""
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -10,13 +8,7 @@ from studies import flags, records, report
 from studies.companions import common
 from studies.records import Record
 
-NUDGED = "exact, rounded otherwise"
-STEPS: dict[str, dict[str, Any]] = {
-    "exact": {"exact": True},
-    NUDGED: {"exact": True},
-    "fast": {},
-    "fast, tol 0.01": {"tol": 0.01},
-}
+STEPS = ("exact", "exact, rounded otherwise", "fast")
 
 
 def nudge(step: oc.Step) -> None:
@@ -41,8 +33,8 @@ def parts(found: list[Record]) -> report.Parts:
 def main(argv: list[str] | None = None) -> None:
     args, found = common.options(common.parser(__doc__), argv), []
     for seed in args.seeds:
-        for step, settings in STEPS.items():
-            config, nudged = common.small(args, False, seed=seed, **settings), step == NUDGED
+        for step in STEPS:
+            config, nudged = common.small(args, False, exact=step != "fast", seed=seed), "," in step
             config.out = f"{config.out}{'-nudged' * nudged}"
             result = oc.run(config, after_step=nudge if nudged else None)
             found.append(records.new(config.settings | {"step": step}, accuracy=result["accuracy"]))
