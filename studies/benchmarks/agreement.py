@@ -8,7 +8,8 @@ from studies import flags, records, report
 from studies.companions import common
 from studies.records import Record
 
-STEPS = ("exact", "exact, rounded otherwise", "fast")
+NUDGED = "exact, rounded otherwise"
+STEPS = ("exact", NUDGED, "fast")
 
 
 def nudge(step: oc.Step) -> None:
@@ -34,7 +35,8 @@ def main(argv: list[str] | None = None) -> None:
     args, found = common.options(common.parser(__doc__), argv), []
     for seed in args.seeds:
         for step in STEPS:
-            config, nudged = common.small(args, False, exact=step != "fast", seed=seed), "," in step
+            config = common.small(args, False, exact=step != "fast", seed=seed)
+            nudged = step == NUDGED
             config.out = f"{config.out}{'-nudged' * nudged}"
             result = oc.run(config, after_step=nudge if nudged else None)
             found.append(records.new(config.settings | {"step": step}, accuracy=result["accuracy"]))
