@@ -107,15 +107,18 @@ def main(argv: list[str] | None = None) -> None:
     }
     grid.refuse_if_hopeless([*starts.values()] * (TRIALS + len(grid.seeds) - 1))
 
+    def diverged(cell: Cell) -> bool:
+        return "stopped being finite" in (grid.failure(cell) or "")
+
     def score(cell: Cell) -> float | None:
         """None until the trial has run. One that diverged scores 0."""
         if result := grid.result(cell):
             return merit(result)
-        return 0 if "stopped being finite" in (grid.failure(cell) or "") else None
+        return 0 if diverged(cell) else None
 
     for _ in range(TRIALS):
         search = {label: trials(start, score) for label, start in starts.items()}
-        grid.run([cell for cells in search.values() for cell in cells if score(cell) != 0])
+        grid.run([cell for cells in search.values() for cell in cells if not diverged(cell)])
     best = {
         label: max(cells, key=lambda cell: score(cell) or 0)
         for label, cells in search.items()

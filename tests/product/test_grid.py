@@ -219,6 +219,21 @@ def test_a_trial_ends_once_it_has_collapsed(monkeypatch):
     assert contest.result(cell)["collapsed"] and len(contest.result(cell)["loss"]) == 2
 
 
+@pytest.mark.parametrize("again", [["--report"], []])
+def test_collapsed_trials_stay_in_the_report_when_the_contest_is_taken_up_again(monkeypatch, again):
+    def fake(config, **_):
+        scores = dict.fromkeys(oc.SCORES, 35.0) | {"data_checksum": oc._dataset(config).checksum()}
+        rest = {"history": [{"collapsed": config.lr > 0.03}], "train_seconds": 1}
+        oc._save(config.folder / "result.json", scores | rest)
+
+    monkeypatch.setattr(oc, "run", fake)
+    monkeypatch.setattr(Grid, "measure", lambda *_: None)
+    controls.main([*FEW, "--seeds", "1"])
+    first = Path("g/controls.md").read_text()
+    controls.main([*FEW, "--seeds", "1", *again])
+    assert "0.045, 0.0001: collapsed" in first and Path("g/controls.md").read_text() == first
+
+
 def test_a_non_semantic_negative_is_tiled_from_patches_of_its_own_view():
     views = torch.arange(20 * 3 * 32 * 32).view(20, 3, 32, 32)
     tiled = negatives.non_semantic(None, views)
