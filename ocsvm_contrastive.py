@@ -1573,12 +1573,13 @@ def evaluate(
         batches = zip(*(x.split(batch_size) for x in (index, boxes, flips)), strict=True)
         return embed(_crop_and_flip(data.train[i], box, flip, size) for i, box, flip in batches)
 
-    def classify(fit: Tensor, test: Tensor) -> Tensor:
+    def classify(fit: Tensor, test: Tensor, probe: str = probe) -> Tensor:
         torch.manual_seed(_seed(seed, 2))
         if probe == "augmented":
             return _linear_probe(lambda i: augmented(fit[i]), labels[fit], test, 10.0, probe_epochs)
         std, mean = torch.std_mean(train[fit], 0)
-        std = std.clamp(min=1e-4 * float(std.max()) or 1.0)  # for units that never fire
+        std = torch.where(std > 0, std, math.inf)
+        test = test.clamp(*train[fit].aminmax(dim=0))  # or a unit that was silent would decide
         x = (train[fit] - mean) / std
         return _linear_probe(lambda i: x[i], labels[fit], (test - mean) / std, 0.1, probe_epochs)
 
@@ -1589,6 +1590,8 @@ def evaluate(
             "accuracy": classify(everything, test) == data.test_labels,
             "knn_accuracy": _knn(train, labels, test) == data.test_labels,
         }
+        if probe == "augmented":
+            answers["cached_accuracy"] = classify(everything, test, "cached") == data.test_labels
         if held_out is not None and len(held_out):
             held_out = torch.as_tensor(held_out, device=device)
             rest = everything[~torch.isin(everything, held_out)]
@@ -1839,6 +1842,10 @@ def _unpack(archive: Path, folder: Path) -> Path:
 def _read_tree(files: Tree, root: Path, size: int) -> Images:
     folders = {folder.name: folder for folder in {file.parent for file in files}}
     official = {k: folders[v.base_folder] for k, v in OFFICIAL.items() if v.base_folder in folders}
+    if "cifar10" not in official:
+        for file in files:
+            if file.name in STL10_FILES:
+                return _read_stl10(file.parent, size)
     _require(len(official) < 2, "the folder holds CIFAR-10 and STL-10; choose one with --dataset")
     for name, folder in official.items():
         return _read_official(name, folder.parent, size)
@@ -2026,6 +2033,28 @@ def _read_official(name: str, root: Path, size: int, download: bool = False) -> 
     return Images(train, test, labels[0], labels[1], list(sets[0].classes))
 
 
+STL10_FILES = ("train_X.bin", "train_y.bin", "test_X.bin", "test_y.bin")
+STL10_CLASSES = "airplane bird car cat deer dog horse monkey ship truck"
+
+
+def _read_stl10(folder: Path, size: int) -> Images:
+    """STL-10's labelled images. The paper uses none of the unlabelled ones."""
+    remedy, each = f"unpack {STL10.url} again", 3 * 96 * 96
+    paths, pixels, labels = [folder / name for name in STL10_FILES], [], []
+    for path in paths:
+        _require(path.is_file(), f"{path.name} is missing; {remedy}")
+    for x_path, y_path in (paths[:2], paths[2:]):
+        x, y = np.fromfile(x_path, np.uint8), np.fromfile(y_path, np.uint8)
+        short = y_path if len(x) > each * len(y) else x_path
+        _require(len(x) == each * len(y) > 0, f"{short.name} is cut short; {remedy}")
+        pixels.append(_allocate(len(y), size))
+        for i, image in enumerate(x.reshape(-1, 3, 96, 96)):  # stored column by column
+            pixels[-1][i], _ = _decode(Image.fromarray(image.T), size)
+        labels.append(torch.from_numpy(y).long() - 1)
+    train, test = map(torch.from_numpy, pixels)
+    return Images(train, test, labels[0], labels[1], STL10_CLASSES.split())
+
+
 def _shapes(size: int, train: int = 2048, test: int = 1024) -> Images:
     """Noisy wallpapers of one of four shapes, at a random scale, offset, angle and brightness."""
     random, count = np.random.RandomState(0), train + test
@@ -2061,7 +2090,13 @@ def _dataset(config: Config) -> Images:
 
 # Runs: pretrain, checkpoint, resume and score -----------------------------------------------------
 
-SCORES = ("accuracy", "knn_accuracy", "validation_accuracy")
+SCORES = (
+    "accuracy",
+    "cached_accuracy",
+    "knn_accuracy",
+    "untrained_knn_accuracy",
+    "validation_accuracy",
+)
 COLLAPSED = 0.05  # a spread below this is reported as a collapse
 
 
@@ -2122,6 +2157,9 @@ def run(
             options = {k: getattr(config, k) for k in ("probe", "probe_epochs", "seed")}
             options |= {"batch_size": 2 * config.batch_size, "held_out": held_out}
             scores = evaluate(encoder.features, data, **options)
+            scores.setdefault("cached_accuracy", scores["accuracy"])
+            before = evaluate(_new_encoder(config).to(device).features, data, probe="cached")
+            scores["untrained_knn_accuracy"] = before["knn_accuracy"]
         train_seconds = sum(entry["seconds"] for entry in state["history"])
         result = identity | dict.fromkeys(SCORES) | scores | _environment(device)
         result |= {
@@ -2340,7 +2378,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         config = Config(**vars(parser.parse_args(argv)))
         result = run(config)
         _say(f"results and encoder are in {str(config.folder)!r}")
-        shown = [f"{key} {result[key]:.2f}%" for key in SCORES if result[key] is not None]
+        shown = [f"{key} {result[key]:.2f}%" for key in SCORES if result.get(key) is not None]
         print("  ".join([*shown, f"{result['seconds']:.0f} s"]))
 
 

@@ -29,7 +29,7 @@ from studies import STARTED, flags, records, report
 from studies.paper import negatives
 from studies.records import Record
 
-SMALL = {"width": 16, "stem_stride": 2, "probe": "cached", "tol": 0.3, "holdout": 0.1}
+SMALL = {"width": 16, "stem_stride": 2, "size": 32, "tol": 0.3}
 EVERY = 10  # epochs between the points of a learning curve
 Measure = Callable[[oc.Encoder, oc.Images, oc.Config], dict[str, Any]]
 
@@ -108,6 +108,8 @@ class Grid:
         except re.error as error:
             raise ValueError(f"--only is not a regular expression: {error}") from error
         self.study, self.base = study, (SMALL if args.small else {}) | base | args.base
+        if args.small and study == "controls":
+            self.base.setdefault("probe", "cached")
         self.config, self.out = oc.Config(**self.base), args.out
         self.seeds = range(self.config.seed, self.config.seed + args.seeds)
         self.rank, self.ranks = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1"))
@@ -304,6 +306,15 @@ class Grid:
         if (folder / "result.json").exists() and not extras.get("measured"):
             encoder = oc.load_encoder(folder).to(self.device)
             extras |= cell.measure(encoder, self.data, c) if cell.measure else {}
+            with torch.no_grad():  # the paper's probe depends on it
+                sample = torch.nn.functional.interpolate(
+                    self.data.train[:512].to(self.device) / 255,
+                    c.size,
+                    mode="bilinear",
+                    antialias=True,
+                )
+                features = oc.load_encoder(folder).to(self.device).features(sample)
+            extras["feature_length"] = float(features.norm(dim=1).mean())
             extras["measured"] = True
         records.write(path, [extras])
 
