@@ -3,16 +3,15 @@
     python ocsvm_contrastive.py --quick          # a small run on generated shapes, no download
     python ocsvm_contrastive.py                  # the paper's protocol: the SVM step on CIFAR-10
     python ocsvm_contrastive.py --method dcl     # a baseline
-    python ocsvm_contrastive.py --data photos/   # your own images
 
-A triplet (x, x⁺, x⁻) has the value f = ½(‖h(x⁺) − h(x)‖² − ‖h(x⁻) − h(x)‖²). Every method here
-steps along Σ α_i ∇f_i, and they differ only in α: a contrastive loss has it in closed form
-(Table 1), and the paper's method takes it from a one-class SVM over the ∇f_i (Eq. 7).
+A triplet (x, x⁺, x⁻) has the value f = ½(‖h(x⁺) − h(x)‖² − ‖h(x⁻) − h(x)‖²). Every method steps
+along Σ α_i ∇f_i, and is only a rule for α: a contrastive loss has it in closed form (Table 1), and
+the paper takes it from a one-class SVM over the ∇f_i (Eq. 7). Each part uses only those above it.
 
-    Part I    The paper: triplets, Table 1, the kernel, the dual and Algorithm 1. It stands alone.
-    Part II   Beyond the paper: a family of SVMs, solved from products with K, as a loss.
-    Part III  The experiment: settings, views, ResNet-18, training and the probe.
-    Part IV   Files and the command line.
+    I    The paper: `triplet_values`, Table 1, `triplet_kernel`, `solve_dual` and `scp_step`.
+    II   Beyond it: a family of SVMs, its matrix-free solver, `Kernel` and `svm_loss`.
+    III  The experiment: `Config`, `augment`, `Encoder`, the rules, `train_step` and `evaluate`.
+    IV   Files and the command line: `load_images`, `run`, `load_encoder` and `main`.
 """
 
 import argparse
@@ -24,67 +23,50 @@ import math
 import numbers
 import os
 import platform
+import random
 import re
 import shutil
 import socket
 import sys
 import tarfile
 import tempfile
+import threading
 import time
 import unicodedata
 import warnings
 import zipfile
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import InitVar, asdict, dataclass, field, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from types import CodeType, FunctionType, ModuleType
+from typing import IO, Any, NamedTuple, NoReturn
 
 import filelock
 import numpy as np
-import scipy.optimize
-import scipy.sparse
+import scipy
 import torch
 import torch.nn.functional as F
 import torchvision
 from numpy.typing import ArrayLike, NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torchvision.datasets import CIFAR10, STL10
 from torchvision.models.resnet import BasicBlock
 from tqdm import tqdm
 
-__version__ = "0.2.0"
-__all__ = [
-    "Config",
-    "DualSolution",
-    "coefficients",
-    "contrastive_loss",
-    "evaluate",
-    "load_encoder",
-    "load_images",
-    "run",
-    "sample_triplets",
-    "solve_dual",
-    "svm_backward",
-    "svm_loss",
-    "triplet_gradients",
-    "triplet_kernel",
-    "triplet_values",
-]
+__version__ = "0.3.0"
 
 Array = NDArray[np.float64]
-Triplets = Tensor | tuple[Tensor, Tensor, Tensor]  # rows [n, 3], or a miner's three columns [n]
+Triplets = Tensor | Sequence[Tensor]  # rows [n, 3]; or a miner's three columns, as a list or tuple
 MAX_BYTES = 16 * 2**30  # the most host memory given to decoded images, or to per-triplet gradients
 
 
-class _NotFinite(ValueError):
-    """NaN or infinity where numbers were needed. In training it means that the run diverged."""
+class Diverged(ValueError):
+    """NaN or infinity where numbers were needed."""
 
 
 def _require(condition: object, message: str) -> None:
@@ -94,7 +76,6 @@ def _require(condition: object, message: str) -> None:
 
 # ==================================================================================================
 # PART I. THE PAPER
-# ==================================================================================================
 
 # Triplets and their values (Section 3.1) ----------------------------------------------------------
 
@@ -128,13 +109,12 @@ def _count_triplets(batch_size: int) -> int:
 
 
 def triplet_values(z: Tensor, triplets: Triplets) -> Tensor:
-    """f = ½(‖z⁺ − z‖² − ‖z⁻ − z‖²) for embeddings [m, d] and triplets [n, 3] -> [n].
+    """f = ½(‖z⁺ − z‖² − ‖z⁻ − z‖²) for embeddings [m, d], as given -> [n], in float32 or wider."""
+    return _values(_as_embeddings(z), _as_rows(triplets, len(z)).to(z.device))
 
-    z is used as given. The result is float32 or wider, whatever the precision of z.
-    """
-    _require(isinstance(z, Tensor) and z.ndim == 2, "the embeddings must be one tensor [m, d]")
-    a, p, n = _as_rows(triplets, len(z)).to(z.device).T
-    dtype, (m, d) = torch.promote_types(z.dtype, torch.float32), z.shape
+
+def _values(z: Tensor, rows: Tensor) -> Tensor:
+    (a, p, n), (m, d), dtype = rows.T, z.shape, torch.promote_types(z.dtype, torch.float32)
     z = z.double()  # f is a small difference of large terms, and TF32 and autocast spare float64
     if len(a) * d <= m * m:
         anchor, positive, negative = (z.index_select(0, i) for i in (a, p, n))
@@ -146,27 +126,33 @@ def triplet_values(z: Tensor, triplets: Triplets) -> Tensor:
     return f.to(dtype)
 
 
+def _as_embeddings(z: Any, normalize: bool = False) -> Tensor:
+    fits = isinstance(z, Tensor) and z.ndim == 2
+    _require(fits, "the embeddings must be one tensor [m, d]; svm_loss can get it by forward=")
+    if not normalize:
+        return z
+    z = z.to(torch.promote_types(z.dtype, torch.float32))
+    length = z.norm(dim=1, keepdim=True)
+    return z / torch.where(length > 0, length, 1)
+
+
 def _is_columns(triplets: Any) -> bool:
-    return isinstance(triplets, tuple) and all(torch.is_tensor(t) and t.ndim for t in triplets)
+    return isinstance(triplets, list | tuple) and any(map(torch.is_tensor, triplets))
 
 
 def _as_rows(triplets: Any, m: int = sys.maxsize, mined: bool = False) -> Tensor:
     """Triplets among m views as int64 [n, 3]. There may be none only if they were mined."""
     if _is_columns(triplets):
-        fits = len(triplets) == 3 and len({column.shape for column in triplets}) == 1
-        _require(fits, "a tuple of triplets must be three tensors [n]; use a triplet miner")
-        triplets, mined = torch.stack(triplets, 1), True
+        fits = len(triplets) == 3 and len({np.shape(column) for column in triplets}) == 1
+        _require(fits, "listed tensors must be a triplet miner's three columns; stack rows in one")
+        triplets, mined = torch.stack([*map(torch.as_tensor, triplets)], 1), True
     t = torch.as_tensor(triplets)
     if mined and not t.numel():
         return t.long().reshape(0, 3)
-    _require(
-        t.ndim == 2 and t.shape[1] == 3 and len(t) and not t.is_floating_point(),
-        f"triplets must be integers of shape [n, 3] with n >= 1, not {t.dtype} {list(t.shape)}",
-    )
-    t = t.long()
-    # Unlike a test on the host, this does not wait for a GPU.
-    check = _require if t.is_cpu else torch._assert_async
-    check(((t >= 0) & (t < m)).all(), "triplets must index the views, from 0")
+    fits = t.ndim == 2 and t.shape[1] == 3 and len(t) > 0 and not t.is_floating_point()
+    _require(fits, f"triplets must be integers [n, 3] with n >= 1, not {t.dtype} {list(t.shape)}")
+    t = t.to(torch.int64, copy=True)
+    _require(((t >= 0) & (t < m)).all(), "triplets must index the views, from 0")
     return t
 
 
@@ -274,14 +260,13 @@ def contrastive_loss(
     tau: float = 0.07,
     eps: float | None = None,
     c: float = 4.0,
-    ridge: float = 0.0125,
+    ridge: float = 0.0125,  # for "sparsemax", the row that Part II adds to the table
+    normalize: bool = True,
 ) -> Tensor:
-    """Σ_anchors φ(Σ_negatives ψ(f)), over the anchors that appear in `triplets`.
-
-    `ridge` belongs to "sparsemax", the row that Part II adds to the table.
-    """
-    f = triplet_values(z, triplets)
-    terms = _Terms(name, f, _as_rows(triplets)[:, 0].to(f.device), tau, eps, c, ridge)
+    """Σ_anchors φ(Σ_negatives ψ(f)), with z scaled to unit length unless `normalize` is off."""
+    z = _as_embeddings(z, normalize)
+    rows = _as_rows(triplets, len(z)).to(z.device)
+    terms = _Terms(name, _values(z, rows), rows[:, 0], tau, eps, c, ridge)
     return terms.row.loss(terms)
 
 
@@ -307,15 +292,17 @@ def coefficients(
 
 
 def triplet_gradients(model: nn.Module, views: Any, triplets: Triplets) -> Tensor:
-    """Each ∇f_i over the trainable parameters, [n, p]. Buffers and `.grad` are left untouched."""
-    with torch.enable_grad(), _untouched(model):
+    """Each ∇f_i over the trainable parameters, [n, p]. It runs a copy of the model."""
+    held = (t for m in model.modules() for t in vars(m).values() if isinstance(t, Tensor))
+    model = copy.deepcopy(model, {id(t): t.detach() for t in held if not t.is_leaf})
+    with torch.enable_grad(), torch.compiler.set_stance("force_eager"):
         f = triplet_values(model(views), triplets)
-        _graph_leaves(model, f)  # refuses a model that hides gradients from autograd
+        _leaves(model, f)  # refuses a model that hides gradients from autograd
         return _jacobian(f, [w for w in model.parameters() if w.requires_grad])
 
 
 def triplet_kernel(model: nn.Module, views: Any, triplets: Triplets) -> Tensor:
-    """Eq. 13: K_ij = ∇f_i · ∇f_j, [n, n]. Buffers and `.grad` are left untouched."""
+    """Eq. 13: K_ij = ∇f_i · ∇f_j, [n, n]. It runs a copy of the model."""
     J = triplet_gradients(model, views, triplets)
     return _gram(J).to(J.dtype)
 
@@ -350,7 +337,42 @@ def _require_room(n: int, weights: Sequence[Tensor], device: torch.device) -> No
     )
 
 
-# The dual (Eq. 7):  max α·f − ½αᵀKα  subject to  0 ≤ α ≤ C and Σα = 1 -----------------------------
+def _leaves(model: nn.Module, f: Tensor) -> list[Tensor]:
+    """The tensors whose `.grad` a backward pass from f would write. All must be visible."""
+    weights = [w for w in model.parameters() if w.requires_grad]
+    _require(weights, "the model has no trainable parameters; unfreeze some")
+    _require(f.requires_grad, "the model's output does not depend on its parameters")
+    nodes: dict[Any, None] = {}
+    stack = [f.grad_fn]
+    while stack:
+        if (node := stack.pop()) is not None and node not in nodes:
+            nodes[node] = None
+            stack += [parent for parent, _ in node.next_functions]
+    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+    if any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes):
+        grads = [w.grad for w in weights]  # such a node may run a backward pass of its own
+        try:
+            model.zero_grad()
+            with torch.autocast(f.device.type, enabled=False):
+                torch.autograd.grad(f.sum(), leaves, retain_graph=True, allow_unused=True)
+            _require(all(w.grad is None for w in weights), "it wrote .grad")
+        except (RuntimeError, ValueError) as error:
+            if _out_of_memory(error):
+                raise
+            cause = "a layer's backward pass hides its gradients, or cannot be repeated"
+            raise ValueError(f"{cause}; to checkpoint, pass use_reentrant=False") from error
+        finally:
+            for w, grad in zip(weights, grads, strict=True):
+                w.grad = grad
+    return leaves
+
+
+def _out_of_memory(error: BaseException) -> bool:
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+# The dual (Eq. 7) and Algorithm 1 -----------------------------------------------------------------
 
 
 @dataclass(frozen=True)
@@ -359,6 +381,7 @@ class DualSolution:
 
     alpha: Tensor
     f: Tensor
+    value: float  # of Eq. 7
     rho: float  # the best ρ of Eq. 6 for this Δ; the smallest, where several are as good
     gap: float  # Eq. 6's value minus Eq. 7's
     solver: str  # "cvxopt", "scipy", "matrix-free" or "closed-form"
@@ -371,110 +394,76 @@ class DualSolution:
         return self.alpha * len(self.alpha) > 1e-6
 
 
-class _Feasible:
-    """0 ≤ α ≤ C, where each of G consecutive groups of α sums to 1/G. The paper has one group."""
-
-    def __init__(self, C: float, sizes: ArrayLike) -> None:
-        self.sizes = np.asarray(sizes)
-        self.starts, self.total = self.sizes.cumsum() - self.sizes, 1 / len(self.sizes)
-        fewest = self.sizes.min()
-        _require(
-            fewest * C >= self.total * (1 - 1e-12),
-            f"the dual is infeasible: {'' if self.total == 1 else 'for one anchor, '}{fewest} "
-            f"weights of at most C = {C:g} cannot sum to {self.total:g}; raise C to "
-            f"{self.total / fewest:g} or more, or use more triplets",
-        )
-        self.C = min(float(C), self.total)
-        self.k = min(math.ceil(self.total / self.C - 1e-12), fewest)  # the fewest that can fill it
-
-    def sums(self, x: NDArray[Any]) -> Array:
-        return np.add.reduceat(x, self.starts, dtype=np.float64)
-
-    @cached_property
-    def group(self) -> NDArray[np.int64]:
-        return np.arange(len(self.sizes)).repeat(self.sizes)
-
-    def pivots(self, r: Array) -> Array:
-        """Each group's k-th largest r: the last to get weight if the largest are filled to C."""
-        if self.k == 1:
-            return np.maximum.reduceat(r, self.starts)
-        if self.total == 1:
-            return np.partition(r, -self.k)[[-self.k]]
-        return r[np.lexsort((-r, self.group))[self.starts + self.k - 1]]
-
-    def centred(self, r: Array) -> Array:
-        """r less its pivots. That changes no solution, and stops a large f rounding Kα away."""
-        return r - self.pivots(r).repeat(self.sizes)
-
-    def gap(self, alpha: Array, r: Array) -> float:
-        """The duality gap at a feasible α, given r = f − Kα: max over feasible β of (β − α)·r."""
-        r = self.centred(r)
-        return float(np.where(r > 0, self.C - alpha, -alpha) @ r)
-
-    def project(self, v: Array, near: Array | None = None) -> Array:
-        """The feasible α nearest to v: clip(v + t, 0, C), with the t that gives the right sums."""
-        C, v = self.C, self.centred(v).clip(-self.C, self.C)  # now t is in [0, C], whatever v was
-        low, high, t = (np.full(len(self.sizes), x) for x in (0.0, C, C))
-        if near is not None:  # a feasible guess at the answer
-            t = ((self.total - self.sums(v * (near > 0))) / self.sums(near > 0)).clip(0, C)
-        for _ in range(100):  # Newton's method on t, or bisection where that leaves the bracket
-            alpha = (v + t.repeat(self.sizes)).clip(0, C)
-            excess = self.sums(alpha) - self.total
-            low, high = np.where(excess > 0, low, t), np.where(excess > 0, t, high)
-            done = (np.abs(excess) < 1e-14 * self.total) | (low == high)
-            if done.all():
-                break
-            newton = t - excess / self.sums((alpha > 0) & (alpha < C)).clip(min=1)
-            inside = (low < newton) & (newton < high)
-            t = np.where(done, t, np.where(inside, newton, (low + high) / 2))
-        return alpha
-
-
 def solve_dual(
     K: Tensor | ArrayLike, f: Tensor | ArrayLike, C: float, solver: str = "auto"
 ) -> DualSolution:
-    """Solve Eq. 7 in float64, by CVXOPT or scipy ("auto" tries them in that order).
-
-    An answer is returned only if its gap certifies it. Otherwise, and unless nC ≥ 1 and K is
-    symmetric and positive semidefinite up to rounding, this raises ValueError.
-    """
-    device = next((x.device for x in (f, K) if isinstance(x, Tensor)), torch.device("cpu"))
+    """Eq. 7: max α·f − ½αᵀKα subject to 0 ≤ α ≤ C and Σα = 1, by CVXOPT or else scipy."""
+    device = next((x.device for x in (f, K) if isinstance(x, Tensor)), None)
     K, f = _to_host(K, "K"), _to_host(f, "f")
-    fits = f.ndim == 1 and len(f) and K.shape == (len(f), len(f))
-    _require(fits, f"K must be [n, n] and f [n] with n >= 1, not {K.shape} and {f.shape}")
-    feasible = _Feasible(C, [len(f)])
-    alpha, solver = _solve_qp(K, f, feasible, solver)
+    alpha, solver = _solve_qp(K, f, C, solver)
+    square = max(float(alpha @ K @ alpha), 0)  # ‖Δ‖²
     return DualSolution(
-        alpha=torch.from_numpy(alpha).to(device),
-        f=torch.from_numpy(f).to(device),
-        rho=-float(feasible.pivots(f - K @ alpha)[0]),  # Eq. 12, its sign corrected: ∇f_j·Δ − f_j
-        gap=feasible.gap(alpha, feasible.centred(f) - K @ alpha),
+        alpha=torch.as_tensor(alpha, device=device),
+        f=torch.as_tensor(f, device=device),
+        value=float(alpha @ f) - square / 2,
+        rho=-_pivot(f - K @ alpha, C),  # Eq. 12, its sign corrected: ∇f_j·Δ − f_j
+        gap=_gap(alpha, f - _pivot(f, C) - K @ alpha, C),
         solver=solver,
-        step_norm=math.sqrt(max(float(alpha @ K @ alpha), 0)),
+        step_norm=math.sqrt(square),
     )
 
 
+def scp_step(
+    model: nn.Module, optimiser: torch.optim.Optimizer, views: Any, triplets: Triplets, C: float
+) -> DualSolution:
+    """One step of Algorithm 1, as printed. Repeated over batches, that is the whole algorithm."""
+    f = triplet_values(model(views), triplets)
+    J = _jacobian(f, [w for w in model.parameters() if w.requires_grad])  # Eq. 5: linearise f
+    solution = solve_dual(_gram(J), f, C)  # Eqs. 13 and 7: the SVM with the tangent kernel
+    optimiser.zero_grad()
+    f.backward(solution.alpha.to(f))  # Eq. 8: Δ = Σ α_i ∇f_i
+    optimiser.step()  # ω ← ω − ηΔ
+    return solution
+
+
+# Solvers of Eq. 7, and their safeguards -----------------------------------------------------------
+
+
 def _to_host(x: Tensor | ArrayLike, name: str) -> Array:
-    array = np.array(x.detach().double().cpu().numpy() if isinstance(x, Tensor) else x, np.float64)
+    array = np.array(x.double().numpy(force=True) if isinstance(x, Tensor) else x, np.float64)
     if not np.isfinite(array).all():
-        raise _NotFinite(f"{name} is not finite: it holds NaN or infinity; check what produced it")
+        raise Diverged(f"{name} is not finite: it holds NaN or infinity; check what produced it")
     return array
 
 
-def _solve_qp(K: Array, f: Array, feasible: _Feasible, solver: str = "auto") -> tuple[Array, str]:
-    """The α of the first solver whose answer is certified, and that solver's name."""
-    solvers, failures = {"cvxopt": _solve_cvxopt, "scipy": _solve_scipy}, []
-    _require(solver in ("auto", *solvers), f"unknown solver {solver!r}; use auto, cvxopt or scipy")
-    K, f = _rescale(K, feasible.centred(f))
-    for name in solvers if solver == "auto" else [solver]:
-        try:
-            alpha = _polish(solvers[name](K, f, feasible), K, f, feasible)
-            gap = feasible.gap(alpha, f - K @ alpha)
-            _require(gap <= 1e-8, f"a relative gap of {gap:.1e} remains")
-            return alpha, name
-        except Exception as error:  # however a solver fails, the next may succeed
-            failures.append(f"{name}: {error}")
-    raise ValueError(f"no certified solution of the dual ({'; '.join(failures)}); try solver=auto")
+def _require_feasible(n: int, C: float, total: float = 1, where: str = "") -> None:
+    cause = f"{where}{n} weights of at most C = {C:g} cannot sum to {total:g}"
+    remedy = f"raise C to {total / n:g} or more, or use more triplets"
+    _require(n * C >= total * (1 - 1e-12), f"the dual is infeasible: {cause}; {remedy}")
+
+
+def _pivot(r: Array, C: float) -> float:
+    """The last r to get any weight, if the largest are filled to C until the weights sum to 1."""
+    return float(np.sort(r)[-min(max(math.ceil(1 / C - 1e-12), 1), len(r))])
+
+
+def _gap(alpha: Array, r: Array, C: float) -> float:
+    """The duality gap at a feasible α, given r = f − Kα: max over feasible β of (β − α)·r."""
+    r = r - _pivot(r, C)
+    return float(np.where(r > 0, min(C, 1) - alpha, -alpha) @ r)
+
+
+def _solve_qp(K: Array, f: Array, C: float, solver: str) -> tuple[Array, str]:
+    """The α of the first solver whose answer its gap certifies, and that solver's name."""
+    fits = f.ndim == 1 and len(f) and K.shape == (len(f), len(f))
+    _require(fits, f"K must be [n, n] and f [n] with n >= 1, not {K.shape} and {f.shape}")
+    _require_feasible(len(f), C)
+    C, (K, f) = min(float(C), 1.0), _rescale(K, f - _pivot(f, C))
+    for name, rough in _answers(K, f, C, np.ones((1, len(f))), solver):
+        for alpha in (_polish(rough, K, f, C), rough):
+            if abs(alpha.sum() - 1) <= 1e-12 and _gap(alpha, f - K @ alpha, C) <= 1e-8:
+                return alpha, name
+    raise ValueError(f"no certified solution of the dual by {solver}; check that K is a kernel")
 
 
 def _rescale(K: Array, f: Array) -> tuple[Array, Array]:
@@ -493,70 +482,106 @@ def _rescale(K: Array, f: Array) -> tuple[Array, Array]:
     return (vectors * values.clip(min=0)) @ vectors.T, f.clip(-4 * scale, 4 * scale) / scale
 
 
-def _solve_cvxopt(K: Array, f: Array, feasible: _Feasible) -> Array:
+def _answers(K: Array, f: Array, C: float, A: Array, solver: str) -> Iterator[tuple[str, Array]]:
+    """Each solver's α, where the entries of Aα are equal and sum to 1. One that fails has none."""
+    solvers = {"cvxopt": _solve_cvxopt, "scipy": _solve_scipy}
+    _require(solver in ("auto", *solvers), f"unknown solver {solver!r}; use auto, cvxopt or scipy")
+    for name in solvers if solver == "auto" else [solver]:
+        with contextlib.suppress(ImportError, ArithmeticError, ValueError):
+            yield name, _to_host(solvers[name](K, f, C, A), "α").ravel().clip(0, C)
+
+
+def _solve_cvxopt(K: Array, f: Array, C: float, A: Array) -> ArrayLike:
     from cvxopt import matrix, solvers, spmatrix  # here, so that scipy can stand in without it
 
-    n, G = len(f), len(feasible.sizes)
+    n, totals = len(f), matrix(1 / len(A), (len(A), 1))
     box = spmatrix([-1.0] * n + [1.0] * n, range(2 * n), [*range(n)] * 2)
-    bounds = matrix([0.0] * n + [feasible.C] * n)
-    sums, totals = matrix(np.eye(G)[:, feasible.group]), matrix(1 / G, (G, 1))
+    bounds = matrix([0.0] * n + [C] * n)
     options = {"show_progress": False, "abstol": 1e-12, "reltol": 1e-12, "feastol": 1e-10}
-    answer = solvers.qp(matrix(K), matrix(-f), box, bounds, sums, totals, options=options)
-    _require(answer["status"] == "optimal", f"status {answer['status']}")
-    return np.array(answer["x"]).ravel()
+    answer = solvers.qp(matrix(K), matrix(-f), box, bounds, matrix(A), totals, options=options)
+    _require(answer["status"] == "optimal", "not solved")
+    return answer["x"]
 
 
-def _solve_scipy(K: Array, f: Array, feasible: _Feasible) -> Array:
-    G = len(feasible.sizes)
+def _solve_scipy(K: Array, f: Array, C: float, A: Array) -> ArrayLike:
     return scipy.optimize.minimize(
         lambda alpha: (0.5 * alpha @ K @ alpha - alpha @ f, K @ alpha - f),
-        feasible.project(0 * f),
+        1 / (len(A) * A.sum(1) @ A),
         jac=True,
         method="SLSQP",
-        bounds=[(0, feasible.C)] * len(f),
-        constraints=scipy.optimize.LinearConstraint(np.eye(G)[:, feasible.group], 1 / G, 1 / G),
+        bounds=[(0, C)] * len(f),
+        constraints=scipy.optimize.LinearConstraint(A, 1 / len(A), 1 / len(A)),
         options={"ftol": 1e-16, "maxiter": 2000},
     ).x
 
 
-def _polish(alpha: Array, K: Array, f: Array, feasible: _Feasible) -> Array:
-    """Make a solver's answer feasible, and exact if it shows which α are on their bounds."""
-    alpha = feasible.project(alpha)
-    exact = feasible.project(alpha + f - K @ alpha)  # a gradient step lands on the active bounds
-    if (free := (exact > 0) & (exact < feasible.C)).any():  # on the rest, f − Kα must be constant
-        together = feasible.group[free] == feasible.group[free, None]
-        centring = np.eye(free.sum()) - together / together.sum(0)
+def _polish(alpha: Array, K: Array, f: Array, C: float) -> Array:
+    """Make a solver's answer exact, if it shows which α are on their bounds."""
+    r = f - K @ alpha
+    alpha = (alpha + r - _pivot(r, C)).clip(0, C)  # a gradient step lands on the active bounds
+    if (free := (alpha > 0) & (alpha < C)).any():  # on the rest, f − Kα must be constant
+        alpha[free] += (1 - alpha.sum()) / free.sum()
+        centring = np.eye(free.sum()) - 1 / free.sum()
         system = centring @ K[np.ix_(free, free)] @ centring
-        move = np.linalg.lstsq(system, centring @ (f - K @ exact)[free], 1e-12)[0]
-        exact[free] = (exact[free] + centring @ move).clip(0, feasible.C)
-    if np.abs(feasible.sums(exact) - feasible.total).max() > 1e-13:
-        return alpha
-    return min(exact, alpha, key=lambda a: feasible.gap(a, f - K @ a))
-
-
-# Algorithm 1: sequential convex programming (SCP) -------------------------------------------------
-
-
-def scp_step(f: Tensor, weights: Sequence[Tensor], C: float) -> DualSolution:
-    """One step of Algorithm 1, for the values f of a batch's triplets. `--exact` takes this way.
-
-    Its α makes `f.backward(alpha)` the Δ = Σ α_i ∇f_i of Eq. 8, and the optimiser then moves the
-    weights by ω ← ω − ηΔ. Repeated over batches, that is the whole algorithm.
-    """
-    J = _jacobian(f, weights)  # Eq. 5: linearise each triplet's f
-    K = _gram(J)  # Eq. 13: the neural tangent kernel
-    return solve_dual(K, f, C)  # Eq. 7: the one-class SVM
+        move = np.linalg.lstsq(system, centring @ (f - K @ alpha)[free], 1e-12)[0]
+        alpha[free] += centring @ move
+    return alpha.clip(0, C)
 
 
 # ==================================================================================================
 # PART II. BEYOND THE PAPER
-# ==================================================================================================
 
 # A family of SVMs ---------------------------------------------------------------------------------
 #
 #     max α·f − ½η αᵀKα − ½λ‖α‖²   subject to 0 ≤ α ≤ C, and each of G groups of α sums to 1/G
 #
 # with λ = ridge × n, and one group or one for each anchor. Eq. 7 is η = 1, λ = 0 and one group.
+
+
+class _Feasible:
+    """The family's constraints on α, given a label of each triplet's group."""
+
+    def __init__(self, C: float, labels: NDArray[Any], stretch: bool = False) -> None:
+        _, self.group, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+        self.order = labels.argsort(kind="stable") if (np.diff(labels) < 0).any() else slice(None)
+        self.starts, self.total, fewest = sizes.cumsum() - sizes, 1 / len(sizes), sizes.min()
+        C = max(C, self.total / fewest) if stretch else C
+        _require_feasible(fewest, C, self.total, "for one anchor, " * (self.total < 1))
+        self.C = min(float(C), self.total)
+        self.k = min(math.ceil(self.total / self.C - 1e-12), fewest)  # the fewest that can fill it
+
+    def sums(self, x: NDArray[Any]) -> Array:
+        return np.add.reduceat(x[self.order], self.starts, dtype=np.float64)
+
+    def pivots(self, r: Array) -> Array:
+        """Each group's `_pivot`, which is its k-th largest r."""
+        if self.k == 1:
+            return np.maximum.reduceat(r[self.order], self.starts)
+        if self.total == 1:
+            return np.partition(r, -self.k)[[-self.k]]
+        return r[np.lexsort((-r, self.group))[self.starts + self.k - 1]]
+
+    def centred(self, r: Array) -> Array:
+        """r less its pivots. That changes no solution, and stops a large f rounding Kα away."""
+        return r - self.pivots(r)[self.group]
+
+    def project(self, v: Array, near: Array | None = None) -> Array:
+        """The feasible α nearest to v: clip(v + t, 0, C), with the t that gives the right sums."""
+        C, v = self.C, self.centred(v).clip(-self.C, self.C)  # now t is in [0, C], whatever v was
+        low, high, t = (np.full(len(self.starts), x) for x in (0.0, C, C))
+        if near is not None:  # a feasible guess at the answer
+            t = ((self.total - self.sums(v * (near > 0))) / self.sums(near > 0)).clip(0, C)
+        for _ in range(100):  # Newton's method on t, or bisection where that leaves the bracket
+            alpha = (v + t[self.group]).clip(0, C)
+            excess = self.sums(alpha) - self.total
+            low, high = np.where(excess > 0, low, t), np.where(excess > 0, t, high)
+            done = (np.abs(excess) < 1e-14 * self.total) | (low == high)
+            if done.all():
+                break
+            newton = t - excess / self.sums((alpha > 0) & (alpha < C)).clip(min=1)
+            inside = (low < newton) & (newton < high)
+            t = np.where(done, t, np.where(inside, newton, (low + high) / 2))
+        return alpha
 
 
 @dataclass(frozen=True)
@@ -575,30 +600,35 @@ class _Dual:
 
     def certify(self, alpha: Array, K_alpha: Array, solver: str) -> DualSolution:
         """With r = f − ηKα, the gap is max h − h(α), and η‖Δ − Δ*‖² ≤ gap."""
-        r = self.feasible.centred(self.feasible.centred(self.f) - self.eta * K_alpha)
+        feasible, square = self.feasible, max(float(alpha @ K_alpha), 0)  # ‖Δ‖²
+        r = feasible.centred(feasible.centred(self.f) - self.eta * K_alpha)
         beta = self.best_response(r)
-        slopes = self.f - self.eta * K_alpha - self.lam * beta
         return DualSolution(
             alpha=torch.from_numpy(alpha),
             f=torch.from_numpy(self.f),
-            rho=-float(self.feasible.pivots(slopes).mean()),
+            value=float(alpha @ (self.f - self.lam * alpha / 2)) - self.eta * square / 2,
+            rho=-float(feasible.pivots(self.f - self.eta * K_alpha - self.lam * beta).mean()),
             gap=max(float((beta - alpha) @ (r - self.lam * (beta + alpha) / 2)), 0.0),
             solver=solver,
-            step_norm=math.sqrt(max(float(alpha @ K_alpha), 0)) if self.eta else math.nan,
+            step_norm=math.sqrt(square) if self.eta else math.nan,
         )
 
-    def solve_exactly(self, f: Tensor, weights: Sequence[Tensor]) -> DualSolution:
-        if (self.eta, self.lam, self.feasible.total) == (1, 0, 1):
-            return scp_step(f, weights, self.feasible.C)
-        K = _to_host(_gram(_jacobian(f, weights)), "K")
-        alpha, solver = _solve_qp(self.eta * K + self.lam * np.eye(len(K)), self.f, self.feasible)
-        return self.certify(alpha, K @ alpha, solver)
+    def solve_exactly(self, K: Array) -> DualSolution:
+        """Given the whole of K. With one group it is Eq. 7, for the kernel ηK + λI."""
+        P, feasible = self.eta * K + self.lam * np.eye(len(K)), self.feasible
+        if feasible.total == 1:
+            alpha, solver = _solve_qp(P, self.f, feasible.C, "auto")
+            return self.certify(alpha, K @ alpha, solver)
+        groups, scaled = np.eye(len(feasible.starts)), _rescale(P, feasible.centred(self.f))
+        for solver, rough in _answers(*scaled, feasible.C, groups[:, feasible.group], "auto"):
+            return self.certify(alpha := feasible.project(rough), K @ alpha, solver)
+        raise ValueError("neither CVXOPT nor scipy could solve the dual; add a ridge")
 
 
-def _sparsemax(t: _Terms) -> tuple[Tensor, Tensor, Tensor]:
-    """(μ, x, θ): each anchor's β = max(x − θ, 0) sums to 1, with x = (f − max f)/μ and μ = λ/G.
+def _sparsemax(t: _Terms) -> tuple[Tensor, Tensor]:
+    """Σ_anchors max over the simplex of β·f − ½μ‖β‖², with μ = λ/G; and that β = max(x − θ, 0).
 
-    This β is G times the family's α at η = 0, with a group for each anchor and no cap.
+    It is G times the family at η = 0 with a group for each anchor, and never leaves the device.
     """
     f, place = t.f.double(), torch.arange(len(t.f), device=t.f.device)
     G = t.over_anchors(torch.ones_like(f)).round().clamp(min=1)
@@ -608,24 +638,15 @@ def _sparsemax(t: _Terms) -> tuple[Tensor, Tensor, Tensor]:
     order = order[t.group[order].argsort(stable=True)]  # by anchor, and then by falling x
     ranked, first = x.detach()[order], t.group[order]
     running = ranked.cumsum(0)
-    kept = (place - first + 1) * ranked > running - (running - ranked)[first] - 1
-    support = torch.zeros_like(f).scatter(0, order, kept.double())
-    return mu, x, (t.sum(x.detach() * support) - 1) / t.sum(support)
+    above = (place - first + 1) * ranked > running - (running - ranked)[first] - 1  # x > θ
+    support = torch.zeros_like(f).scatter(0, order, above.double())
+    theta = (t.sum(x.detach() * support) - 1) / t.sum(support)
+    beta = (x - theta).relu()
+    value = t.over_anchors(t.max(t.f) + mu * theta) + 0.5 * mu * beta.square().sum()  # its dual's
+    return value.to(t.f.dtype), beta.to(t.f.dtype)
 
 
-def _sparsemax_loss(t: _Terms) -> Tensor:
-    """Σ_anchors max over the simplex of β·f − ½μ‖β‖², as the value of that problem's dual."""
-    mu, x, theta = _sparsemax(t)
-    slack = (x - theta).relu().square().sum()
-    return (t.over_anchors(t.max(t.f) + mu * theta) + 0.5 * mu * slack).to(t.f.dtype)
-
-
-def _sparsemax_alpha(t: _Terms) -> Tensor:
-    _, x, theta = _sparsemax(t)
-    return (x - theta).relu().to(t.f.dtype)
-
-
-_TABLE["sparsemax"] = _Row(_sparsemax_loss, _sparsemax_alpha)
+_TABLE["sparsemax"] = _Row(lambda t: _sparsemax(t)[0], lambda t: _sparsemax(t)[1])
 
 
 # The dual from products with K --------------------------------------------------------------------
@@ -669,13 +690,10 @@ def _solve_matrix_free(dual: _Dual, K: Operator, M: Operator, tol: float) -> Dua
     return replace(min(tried, key=lambda solution: solution.gap), products=len(S))
 
 
-def _output_kernel(z: Tensor, triplets: Tensor) -> Operator:
-    """Products with the K of a network whose parameters are its embeddings, plus a small ridge.
-
-    Its time and memory follow the number of triplets.
-    """
-    used, index = triplets.unique(return_inverse=True)
-    x, rows = _to_host(z.detach()[used.to(z.device)], "z"), index.cpu().numpy()
+def _output_kernel(z: Tensor, rows: NDArray[np.int64]) -> Operator:
+    """A cheap guess at K: that of a network whose parameters are its embeddings, plus a ridge."""
+    used, index = np.unique(rows, return_inverse=True)
+    x, rows = _to_host(z.detach()[torch.from_numpy(used).to(z.device)], "z"), index.reshape(-1, 3)
     (m, d), (a, p, n) = x.shape, rows.T
     on_sphere = np.allclose((x * x).sum(1), 1, atol=0.02)  # unit vectors move only along it
     floor = 1e-3 * x.var(0).sum() or 1.0
@@ -730,8 +748,9 @@ def _ascend(dual: _Dual, K: Operator, alpha: Array, goal: float) -> Array:
         if dual.lam:  # the slope that the constraints do not absorb bounds the gap more cheaply
             slope = r_new - r_ahead + move / step
             gap = float(slope @ slope) / (2 * dual.lam)
-        else:
-            gap = feasible.gap(new, r_new)
+        else:  # as `_gap`, in each group
+            slope = feasible.centred(r_new)
+            gap = float(np.where(slope > 0, feasible.C - new, -new) @ slope)
         if gap <= goal or np.abs(move).max() < 1e-15:
             return new
         if step * move @ (r_ahead - r_new) > move @ move:  # too long for the curvature
@@ -747,25 +766,33 @@ def _ascend(dual: _Dual, K: Operator, alpha: Array, goal: float) -> Array:
 # Products with K, for any model -------------------------------------------------------------------
 
 
-class _NoForwardMode(Exception):
+_ONE_THREAD = threading.RLock()  # forward mode, and torch's choice of attention, are global
+
+
+class _NoForwardMode(ValueError):
     """The model cannot give products with K, so its per-triplet gradients are needed."""
 
 
-class _Snapshot:
-    """A model's parameters, buffers and attributes, so that a pass can run and leave no trace."""
+class _State:
+    """What a model's modules and their helper objects hold, for passes that must leave no trace."""
 
     BOOKKEEPING = frozenset(vars(nn.Module()))
+    RANDOM = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
     def __init__(self, model: nn.Module, may_change: Callable[[Tensor], bool]) -> None:
         self.modules = list(model.modules())
         self.stores: list[Any] = [
             s for m in self.modules for s in (m._parameters, m._buffers, vars(m))
         ]
-        self.contents = self.copied(self.read(), {})
-        self.tensors = {t for held in self.contents for t in held.values() if isinstance(t, Tensor)}
-        usable = (t for t in self.tensors if not (nn.parameter.is_lazy(t) or t.is_inference()))
-        self.versions = {t: t._version for t in usable if may_change(t)}
-        self.copies = {t: t.detach().clone() for t in self.versions}
+        held = (x for m in self.modules for x in vars(m).values() if hasattr(x, "__dict__"))
+        opaque = Tensor | ModuleType | dict | self.RANDOM
+        self.stores += [vars(x) for x in held if not (callable(x) or isinstance(x, opaque))]
+        self.tensors: dict[int, Any] = {}
+        self.contents = self.duplicate(self.read(), self.tensors)
+        self.tensors = {i: t for i, t in self.tensors.items() if isinstance(t, Tensor)}
+        usable = (t for t in self.tensors.values() if not nn.parameter.is_lazy(t))
+        self.copies = {t: t.detach().clone() for t in usable if may_change(t)}
+        self.versions = {t: t._version for t in self.copies if not t.is_inference()}
 
     def read(self) -> list[dict[str, Any]]:
         return [{k: v for k, v in s.items() if k not in self.BOOKKEEPING} for s in self.stores]
@@ -777,29 +804,38 @@ class _Snapshot:
             for name, value in held.items():
                 store[name] = value
 
-    @staticmethod
-    def copied(contents: list[dict[str, Any]], stand_ins: dict[Tensor, Tensor]) -> list[Any]:
-        def lend(x: Any) -> Any:
-            x = copy.copy(x) if type(x) in (list, dict, set, deque) else x
-            return stand_ins.get(x, x) if isinstance(x, Tensor) else x
+    def duplicate(self, x: Any, stand_ins: dict[int, Any]) -> Any:
+        """Copy containers and generators. A tensor stays, unless its id has a stand-in."""
+        if (kind := type(x)) in (int, bool, float, str) or x is None:
+            return x
+        if kind in (dict, OrderedDict, defaultdict):
+            twin = x.copy()
+            twin.update({key: self.duplicate(item, stand_ins) for key, item in x.items()})
+            return twin
+        if kind in (list, tuple, deque):
+            items = [self.duplicate(item, stand_ins) for item in x]
+            return deque(items, x.maxlen) if kind is deque else kind(items)
+        if isinstance(x, Tensor):
+            return stand_ins.setdefault(id(x), x)
+        return copy.deepcopy(x, stand_ins) if isinstance(x, self.RANDOM | set) else x
 
-        return [{name: lend(value) for name, value in held.items()} for held in contents]
-
-    def forget_unchanged(self) -> None:
+    def forget_unchanged(self, device: torch.device) -> None:
         """Keep only the copies of tensors that were written to, be it through `.data`."""
-        for t, first in list(self.copies.items()):
-            if t._version == self.versions[t] and t.layout == torch.strided and t.equal(first):
+        alike = [(t, c) for t, c in self.copies.items() if t.shape == c.shape and not t.is_sparse]
+        equal = [(t == c).all().to(device) for t, c in alike]
+        for (t, _), same in zip(alike, torch.stack(equal).tolist() if equal else [], strict=True):
+            if same and (t.is_inference() or t._version == self.versions[t]):
                 del self.copies[t]
 
     @contextlib.contextmanager
-    def lent(self, tangents: Iterable[tuple[Tensor, Tensor]] = ()) -> Iterator[None]:
+    def on_loan(self, tangents: Iterable[tuple[Tensor, Tensor]] = ()) -> Iterator[None]:
         """Lend the model a copy of this state, in which some weights may carry tangents."""
-        stand_ins, own = {t: first.clone() for t, first in self.copies.items()}, self.read()
+        stand_ins, own = {id(t): first.clone() for t, first in self.copies.items()}, self.read()
         with warnings.catch_warnings(action="ignore"):  # torch's set-up warns of its own JIT
             for w, tangent in tangents:
-                stand_ins[w] = forward_ad.make_dual(stand_ins.get(w, w.detach()), tangent)
+                stand_ins[id(w)] = forward_ad.make_dual(stand_ins.get(id(w), w.detach()), tangent)
         try:
-            self.write(self.copied(self.contents, stand_ins))
+            self.write(self.duplicate(self.contents, stand_ins))
             for m in self.modules:  # a pass that does not count must not involve the other ranks
                 if isinstance(m, nn.parallel.DistributedDataParallel):
                     vars(m).update(forward=m.module, _static_graph_delay_allreduce_enqueued=True)
@@ -809,150 +845,142 @@ class _Snapshot:
             self.write(own)
 
 
-def _untouched(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """For passes that must not count. Backward ones too, as checkpointing runs layers again."""
-    return _Snapshot(model, lambda t: not t.requires_grad).lent()
+class _Pass:
+    """The one forward pass that counts, which can be replayed from all that it started with.
 
-
-def _graph_leaves(model: nn.Module, f: Tensor) -> list[Tensor]:
-    """The tensors whose `.grad` a backward pass from f would write. All must be visible."""
-    weights = [w for w in model.parameters() if w.requires_grad]
-    _require(weights, "the model has no trainable parameters; unfreeze some")
-    _require(f.requires_grad, "the model's output does not depend on its parameters")
-    nodes: dict[Any, None] = {}
-    stack = [f.grad_fn]
-    while stack:
-        if (node := stack.pop()) is not None and node not in nodes:
-            nodes[node] = None
-            stack += [parent for parent, _ in node.next_functions]
-    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
-    if any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes):
-        grads = [w.grad for w in weights]  # such a node may run a backward pass of its own
-        try:
-            model.zero_grad()
-            with _untouched(model), torch.autocast(f.device.type, enabled=False):
-                torch.autograd.grad(f.sum(), leaves, retain_graph=True, allow_unused=True)
-            _require(all(w.grad is None for w in weights), "it wrote .grad")
-        except (RuntimeError, ValueError) as error:
-            if _out_of_memory(error):
-                raise
-            cause = "a layer's backward pass hides its gradients, or cannot be repeated"
-            raise ValueError(f"{cause}; to checkpoint, pass use_reentrant=False") from error
-        finally:
-            for w, grad in zip(weights, grads, strict=True):
-                w.grad = grad
-    return leaves
-
-
-def _out_of_memory(error: BaseException) -> bool:
-    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
-
-
-class _Linearisation:
-    """The one forward pass that counts, and products with K = JJᵀ at it.
-
-    A product replays that pass from the state, inputs and random numbers that it started with.
+    If a model's output depends on nothing that a pass changes, nothing is copied until a replay.
     """
 
-    def __init__(self, model: nn.Module, embed: Callable[[Any], Tensor], views: Any) -> None:
-        coupled = any(isinstance(m, nn.SyncBatchNorm) and m.training for m in model.modules())
-        _require(
-            not (coupled and torch.distributed.is_initialized()),
-            "SyncBatchNorm couples the ranks, but each solves its own dual; use BatchNorm",
-        )
-        self.model, self.embed, self.inputs = model, embed, set(map(id, tree_leaves(views)))
-        self.before = _Snapshot(model, lambda t: True)
-        with contextlib.suppress(Exception), _ForwardRules():  # with no copy, the replay will fail
-            self.views = copy.deepcopy(views)  # the model may write to its input
+    def __init__(self, model: nn.Module, embed: Any, views: Any, stateless: bool = False) -> None:
+        self.model, self.embed, self.views = model, embed, views
+        self.inputs, self.record = set(map(id, tree_leaves(views))), _ForwardRules()
         self.gpus = list({w.device for w in model.parameters() if w.is_cuda})
         self.random = torch.get_rng_state(), [torch.cuda.get_rng_state(g) for g in self.gpus]
-        self.first = _ForwardRules()
-        # Neither fused attention nor a compiled graph has a forward mode.
-        with sdpa_kernel(SDPBackend.MATH), torch.compiler.set_stance("force_eager"), self.first:
+        if not stateless:
+            self.before = _State(model, lambda t: True)
+            with contextlib.suppress(Exception), _ForwardRules():  # then the replay will fail too
+                self.views = copy.deepcopy(views)  # the model may write to its input
+        with torch.compiler.set_stance("force_eager"), self.record:  # compiled, it has no tangents
             self.z = embed(views)
-        self.before.forget_unchanged()
-        self.after = _Snapshot(model, lambda t: t in self.before.copies and not t.requires_grad)
+        if not stateless:
+            self.before.forget_unchanged(self.z.device)
 
-    def weights(self, f: Tensor) -> list[Tensor]:
-        """ω: all that the step would train, be it the model's or not, but no mere input."""
-        passing = self.inputs | self.first.made
-        leaves = _graph_leaves(self.model, f)
-        found = [t for t in leaves if isinstance(t, nn.Parameter) or id(t) not in passing]
-        _require(found, "the model's output does not depend on its parameters")
-        place: dict[Tensor, int] = {w: i for i, w in enumerate(self.model.parameters())}
-        return sorted(found, key=lambda w: place.get(w, len(place)))
+    @cached_property
+    def before(self) -> _State:
+        return _State(self.model, lambda t: not t.requires_grad)
 
-    def kernel(self, f: Tensor, triplets: Tensor, weights: list[Tensor]) -> Operator:
-        """v -> Kv = J(Jᵀv), by a backward pass and a forward-mode replay."""
-        if not self.before.tensors.issuperset(weights):
-            raise _NoForwardMode("it trains a tensor that the model did not hold")
-
-        def K(on_host: Array) -> Array:
-            v = torch.from_numpy(on_host).to(f)
-            with torch.autocast(f.device.type, enabled=False), self.after.lent():
-                dz, *step = torch.autograd.grad(
-                    f, [self.z, *weights], v, retain_graph=True, materialize_grads=True
-                )
-            step = [g.to_dense() for g in step]
-            norm = torch.nn.utils.get_total_norm(step).double()
-            unit = torch.exp2(torch.frexp(norm).exponent.double())  # keeps float16 in range
-            step = [g / unit for g in step]
-            z, z_dot, f_dot = self.replay(zip(weights, step, strict=True), triplets)
-            # The replay must be the same function, with the same derivative: v·Kv = ‖Jᵀv‖². A model
-            # that draws from NumPy, say, or reuses its weights under no_grad, would give a wrong K.
-            rounding, Kv = 1e-5 if f.dtype == torch.float64 else 0.02, unit * f_dot.double()
-            size = unit * dz.double().norm() * z_dot.double().norm()
-            same = (z - self.z.detach()).double().norm() <= rounding * z.double().norm()
-            if not same & (((v * Kv).sum() - norm**2).abs() <= rounding * size) & size.isfinite():
-                raise _NoForwardMode("a second forward pass does not agree with the first")
-            return _to_host(Kv, "K")
-
-        return K
+    @cached_property
+    def after(self) -> _State:
+        """For backward passes that must not count, since checkpointing runs layers again."""
+        return _State(self.model, lambda t: t in self.before.copies and not t.requires_grad)
 
     def replay(self, tangents: Iterable[Any], triplets: Tensor) -> tuple[Tensor, ...]:
         """z, and the rates of z and of f as each weight moves along its tangent."""
-        rules = _ForwardRules(self.first)
-        with torch.random.fork_rng(self.gpus), torch.no_grad(), forward_ad.dual_level():
+        with torch.random.fork_rng(self.gpus), torch.enable_grad(), forward_ad.dual_level():
             torch.set_rng_state(self.random[0])
             for gpu, state in zip(self.gpus, self.random[1], strict=True):
                 torch.cuda.set_rng_state(state, gpu)
             try:
-                with self.before.lent(tangents), sdpa_kernel(SDPBackend.MATH), rules:
-                    z = self.embed(copy.deepcopy(self.views))
-                f_dot = _tangent(triplet_values(z, triplets))
+                with self.before.on_loan(tangents), sdpa_kernel(SDPBackend.MATH):  # noqa: SIM117
+                    with _ForwardRules(self.record):
+                        z = self.embed(copy.deepcopy(self.views))
+                f_dot = _tangent(_values(z, triplets))
             except Exception as error:  # most often a layer with no forward-mode rule
                 cause = _NoForwardMode(str(error).partition("\n")[0])
                 raise error if _out_of_memory(error) else cause from error
             z, z_dot = forward_ad.unpack_dual(z)
         if f_dot is None or z_dot is None:
             raise _NoForwardMode("its output carries no forward-mode derivative")
-        return z, z_dot, f_dot
+        return z.detach(), z_dot.detach(), f_dot.detach()
 
 
-class _ForwardRules(TorchFunctionMode):
-    """Quicker forward-mode rules for two layers. All others use torch's own.
+class Kernel:
+    """Eq. 13's K for one step, as a rule is given it. It costs nothing until it is used."""
 
-    In the first pass it only records each convolution, whose tensors autograd mostly keeps anyway.
+    def __init__(self, first: _Pass, f: Tensor, triplets: Tensor) -> None:
+        self.first, self.f, self.triplets = first, f, triplets
+
+    @cached_property
+    def weights(self) -> list[Tensor]:
+        """ω: all that the step would train, be it the model's or not, but no mere input."""
+        model, passing = self.first.model, self.first.inputs | self.first.record.temporaries
+        with self.first.after.on_loan():
+            leaves = _leaves(model, self.f)
+        found = [t for t in leaves if isinstance(t, nn.Parameter) or id(t) not in passing]
+        _require(found, "the model's output does not depend on its parameters")
+        place: dict[Tensor, int] = {w: i for i, w in enumerate(model.parameters())}
+        return sorted(found, key=lambda w: place.get(w, len(place)))
+
+    def matrix(self) -> Tensor:
+        """All of K in float64, the paper's way: by a backward pass for each triplet."""
+        with self.first.after.on_loan(), torch.enable_grad():
+            return _gram(_jacobian(self.f, self.weights))
+
+    def __call__(self, v: Tensor) -> Tensor:
+        """Kv = J(Jᵀv) in v's precision, by one backward pass and one forward-mode replay."""
+        first, f, weights, dtype = self.first, self.f, self.weights, torch.result_type(v, 1.0)
+        _require(v.shape == f.shape, f"K takes a tensor of shape {[len(f)]}, not {list(v.shape)}")
+        if not all(id(w) in first.before.tensors for w in weights):
+            raise _NoForwardMode("it trains a tensor that the model did not hold")
+        with _ONE_THREAD:
+            with torch.autocast(f.device.type, enabled=False), first.after.on_loan():
+                dz, *step = torch.autograd.grad(
+                    f, [first.z, *weights], v := v.to(f), retain_graph=True, materialize_grads=True
+                )
+            step = [g.to_dense() for g in step]
+            norm = torch.nn.utils.get_total_norm(step).double()
+            unit = torch.exp2(torch.frexp(norm).exponent.double())  # keeps float16 in range
+            step = [g / unit for g in step]
+            z, z_dot, f_dot = first.replay(zip(weights, step, strict=True), self.triplets)
+        # The replay must be the same function, with the same derivative: v·Kv = ‖Jᵀv‖². A model
+        # that draws from NumPy's global generator, say, would give a wrong K.
+        rounding, Kv = first.record.rounding, unit * f_dot.double()
+        size = unit * dz.double().norm() * z_dot.double().norm()
+        same = (z - first.z.detach()).double().norm() <= rounding * z.double().norm()
+        if not same & (((v * Kv).sum() - norm**2).abs() <= rounding * size) & size.isfinite():
+            raise _NoForwardMode("a second forward pass does not agree with the first")
+        return Kv.to(dtype)
+
+
+class _ForwardRules(torch.overrides.TorchFunctionMode):
+    """Watches the first pass. Given that pass's watcher, it makes a replay true to it, and quicker.
+
+    It keeps the tensors of each convolution, which autograd mostly keeps anyway.
     """
+
+    ATTENTION = (F.scaled_dot_product_attention, F.multi_head_attention_forward)
 
     def __init__(self, first: "_ForwardRules | None" = None) -> None:
         self.recorded: list[tuple[Tensor, Tensor, tuple[int, int]]] = []
-        self.made: set[int] = set()  # tensors born in the pass, which no optimiser can be training
-        self.replay = first and iter(first.recorded)
+        self.temporaries: set[int] = set()  # born in the pass, so no optimiser is training them
+        self.replay, self.rounding = first and iter(first.recorded), 1e-5
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.conv2d and len(args) == 7:  # as nn.Conv2d calls it
+        if "c10d" in (getattr(func, "__module__", "") or ""):
+            cause = "the forward pass couples the ranks, by a gather or SyncBatchNorm"
+            raise ValueError(f"{cause}, but each solves its own dual; embed its own batch alone")
+        if func is Tensor.__deepcopy__:  # which would copy the whole data set behind a slice
+            result = args[0].detach().clone()
+        elif not torch.is_grad_enabled():  # `no_grad` would let tangents through
+            with forward_ad._set_fwd_grad_enabled(False):
+                result = func(*args, **kwargs)
+        elif func is F.conv2d and len(args) == 7:  # as nn.Conv2d calls it
             result = self.convolution(*args)
         elif func is F.batch_norm and self.replay and kwargs["training"]:
             result = self.batch_norm(args[0], kwargs["weight"], kwargs["bias"], kwargs["eps"])
-        elif func is Tensor.__deepcopy__:  # which would copy the whole data set behind a slice
-            result = args[0].detach().clone()
+        elif func in self.ATTENTION and not torch._C._autograd._top_saved_tensors_default_hooks(
+            True
+        ):
+            with sdpa_kernel(SDPBackend.MATH):  # as a replay must; a checkpoint would redo it fused
+                result = func(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
         if isinstance(result, Tensor) and (kwargs.get("requires_grad") or not result.requires_grad):
-            self.made.add(id(result))
+            self.temporaries.add(id(result))
+        elif isinstance(result, Tensor) and result.itemsize < 8:  # a GPU may round float32 to TF32
+            coarse = result.itemsize < 4 or not result.is_cpu
+            self.rounding = max(self.rounding, 0.02 if coarse else 1e-3)
         return result
 
     def convolution(self, x: Tensor, w: Tensor, b: Tensor | None, *shape: Any) -> Tensor:
@@ -992,6 +1020,20 @@ def _tangent(x: Tensor | None) -> Tensor | None:
 # The SVM step as a loss ---------------------------------------------------------------------------
 
 
+def _solve_svm(
+    dual: _Dual, rows: NDArray[np.int64], K: Kernel | None, exact: bool, tol: float
+) -> DualSolution:
+    if K is None or not dual.eta:
+        return replace(dual.certify(dual.best_response(dual.f), 0 * dual.f, "closed-form"), gap=0.0)
+    if not exact:
+        try:
+            M = _output_kernel(K.first.z, rows)
+            return _solve_matrix_free(dual, lambda v: _to_host(K(torch.from_numpy(v)), "K"), M, tol)
+        except _NoForwardMode as cause:
+            warnings.warn(f"using exact gradients for this model: {cause}", stacklevel=3)
+    return dual.solve_exactly(_to_host(K.matrix(), "K"))
+
+
 def svm_loss(
     model: nn.Module,
     views: Any,
@@ -1004,73 +1046,40 @@ def svm_loss(
     forward: Callable[[Any, Any], Tensor] | None = None,
     exact: bool = False,
     tol: float = 0.1,
+    normalize: bool = True,
 ) -> tuple[Tensor, DualSolution]:
     """The dual's value, as a scalar whose gradient is the Δ of Eq. 8; and the dual's solution.
 
-    `model(views)`, or `forward(model, views)`, gives the embeddings [m, d]. `triplets` are rows, a
-    miner's tuple, or a function that mines either from the detached embeddings; for mined ones, C
-    is raised as far as feasibility needs. The dual is solved from products with K until
-    ‖Δ − Δ*‖ ≤ tol × ‖Δ‖ is certain, or, if `exact`, from per-triplet gradients. Where gradients
-    are off there is no K, and the value is that of eta = 0.
+    `model(views)`, or `forward(model, views)`, gives the embeddings [m, d]. `triplets` may be a
+    function that mines them from the detached embeddings; for mined ones, C is raised as far as
+    feasibility needs. The dual is solved from products with K until ‖Δ − Δ*‖ ≤ tol × ‖Δ‖ is
+    certain, or, if `exact`, from per-triplet gradients.
     """
     _require(0 < tol < math.inf, f"tol is {tol}, but must be positive")
     _require(C > 0, f"C is {C}, which is infeasible; it must be positive")
     for name, value in (("eta", eta), ("ridge", ridge)):
         _require(0 <= value < math.inf, f"{name} is {value}, but must be finite and not negative")
-    mined = callable(triplets) or _is_columns(triplets)
-    if not callable(triplets):  # so that a refusal comes before the model is touched
-        rows, order, feasible = _grouped(_as_rows(triplets), C, per_anchor, mined)
-    eta = eta if torch.is_grad_enabled() else 0.0
-    embed = partial(forward, model) if forward else model
-    linearised = _Linearisation(model, embed, views) if eta else None
-    z = linearised.z if linearised else embed(views)
-    _require(
-        isinstance(z, Tensor) and z.ndim == 2,
-        "the embeddings must be one tensor [m, d]; say how to get them with forward=",
-    )
-    if callable(triplets):
-        found = _as_rows(triplets(z.detach()), mined=True)
-        rows, order, feasible = _grouped(found, C, per_anchor, mined)
-    if not len(rows):
-        f = triplet_values(z, tuple(rows.T))
-        return f.sum(), DualSolution(f.detach(), f.detach(), math.nan, 0.0, "closed-form", 0.0)
+    if not (mined := callable(triplets) or _is_columns(triplets)):  # before the model is touched
+        _Feasible(C, _as_rows(triplets).numpy(force=True)[:, 0] * bool(per_anchor))
 
-    rows = rows.to(z.device)
-    f = triplet_values(z, rows)
-    dual = _Dual(_to_host(f, "f"), feasible, eta, ridge * len(f))
-    if linearised:
-        solution = _solve(dual, linearised, f, rows, exact, tol)
-    else:
-        solution = replace(dual.certify(dual.best_response(dual.f), dual.f, "closed-form"), gap=0.0)
-    penalty = dual.lam * float(solution.alpha.square().sum())
-    penalty += eta * solution.step_norm**2 if eta else 0.0
-    alpha, back = solution.alpha.to(f), order.argsort().to(f.device)
-    loss = (alpha * f).sum() - 0.5 * penalty  # α and K are constants, so its gradient is Σ α_i ∇f_i
-    return loss, replace(solution, alpha=alpha[back], f=f.detach()[back])
+    def embed(views: Any) -> Tensor:
+        return _as_embeddings(forward(model, views) if forward else model(views), normalize)
 
-
-def _grouped(rows: Tensor, C: float, per_anchor: bool, mined: bool) -> tuple[Tensor, Tensor, Any]:
-    """The rows with each group's together, the order that does that, and the constraints on α."""
-    groups, order = (rows[:, 0].cpu() * bool(per_anchor)).sort(stable=True)
-    sizes = groups.unique_consecutive(return_counts=True)[1].numpy()
-    if not len(sizes):
-        return rows, order, None
-    least = 1 / (len(sizes) * sizes.min())
-    return rows[order], order, _Feasible(max(C, least) if mined else C, sizes)
-
-
-def _solve(
-    dual: _Dual, linearised: _Linearisation, f: Tensor, rows: Tensor, exact: bool, tol: float
-) -> DualSolution:
-    weights = linearised.weights(f)
-    if not exact:
-        try:
-            K, M = linearised.kernel(f, rows, weights), _output_kernel(linearised.z, rows)
-            return _solve_matrix_free(dual, K, M, tol)
-        except _NoForwardMode as cause:
-            warnings.warn(f"using exact gradients for this model: {cause}", stacklevel=3)
-    with linearised.after.lent():
-        return dual.solve_exactly(f, weights)
+    wanted = torch.is_grad_enabled()  # K needs gradients, even where the caller does not
+    with _ONE_THREAD, torch.inference_mode(False), torch.set_grad_enabled(wanted or eta > 0):
+        if not wanted and any(isinstance(x, Tensor) for x in tree_leaves(views)):
+            views = tree_map_only(Tensor, Tensor.clone, views)  # autograd refuses inference tensors
+        first = _Pass(model, embed, views) if eta else None
+        z = first.z if first else embed(views)
+        found = triplets(z.detach()) if callable(triplets) else triplets
+        f = _values(z, rows := _as_rows(found, len(z), mined).to(z.device))
+        solution = DualSolution(f.detach(), f.detach(), 0.0, math.nan, 0.0, "closed-form", 0.0)
+        if len(on_host := rows.numpy(force=True)):
+            feasible = _Feasible(C, on_host[:, 0] * bool(per_anchor), stretch=mined)
+            dual = _Dual(_to_host(f, "f"), feasible, eta, ridge * len(f))
+            solution = _solve_svm(dual, on_host, first and Kernel(first, f, rows), exact, tol)
+    solution = replace(solution, alpha=solution.alpha.to(f), f=f.detach())
+    return (solution.alpha * (f - solution.f)).sum() + solution.value, solution
 
 
 def svm_backward(
@@ -1078,7 +1087,7 @@ def svm_backward(
 ) -> DualSolution:
     """`svm_loss` with its options, and then the backward pass: add scale × Δ to `.grad`."""
     _require(math.isfinite(scale), f"scale is {scale}, but must be finite")
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
         loss, solution = svm_loss(model, views, triplets, C, **options)
         _require(loss.requires_grad, "the model's output has no gradient; is the model frozen?")
         with torch.autocast(loss.device.type, enabled=False):
@@ -1086,9 +1095,20 @@ def svm_backward(
     return solution
 
 
+def label_triplets(labels: Tensor, n: int | None = None) -> tuple[Tensor, ...]:
+    """As a miner's columns, at most n triplets whose negative alone has another label."""
+    _require(n is None or n >= 1, f"n is {n!r}; use 1 or more, or None for all")
+    labels = torch.as_tensor(labels)
+    _require(labels.ndim == 1, f"labels must have shape [m], not {list(labels.shape)}")
+    same = labels[:, None] == labels
+    anchor, positive = same.clone().fill_diagonal_(False).nonzero().T
+    pair, negative = (~same[anchor]).nonzero().T
+    drawn = slice(None) if n is None else torch.randperm(len(pair), device=pair.device)[:n]
+    return anchor[pair[drawn]], positive[pair[drawn]], negative[drawn]
+
+
 # ==================================================================================================
 # PART III. THE EXPERIMENT
-# ==================================================================================================
 
 # Settings (Section 4.2) ---------------------------------------------------------------------------
 
@@ -1102,22 +1122,24 @@ CHANNELS = {  # mean and standard deviation of red, green and blue
     "shapes": ((0.5, 0.5, 0.5), (0.25, 0.25, 0.25)),
     "custom": ((0.5, 0.5, 0.5), (0.25, 0.25, 0.25)),
 }
-QUICK = {
-    "epochs": 2,
-    "batch_size": 16,
-    "width": 8,
-    "stem_stride": 2,
-    "lr": 0.02,
-    "schedule": "cosine",
-    "probe": "cached",
+# The defaults that depend on other settings. The last entry whose words all apply to a run wins:
+# its method and data set; `data` and `quick` if they are given; `loss`, and `ours` for our methods.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "dataset": {"": "cifar10", "quick": "shapes", "data": "custom"},
+    "triplets": {"": 100, "quick": 20, "loss": "all", "ours": "all"},
+    "size": {"": 32, "stl10": 64},
+    "fraction": {"": 1.0, "cifar10": 0.25},
+    "width": {"": 64, "quick": 8},
+    "stem_stride": {"": 1, "quick": 2},
+    "epochs": {"": 50, "quick": 2},
+    "batch_size": {"": 64, "quick": 16},
+    "lr": {"": 0.0075, "infonce": 0.5, "ours": 0.4, "quick": 0.02, "quick ours": 0.3},
+    "schedule": {"": "fixed", "infonce": "cosine", "ours": "cosine", "quick": "cosine"},
+    "eta": {"": 1.0, "anchor-svm": 0.3},
+    "ridge": {"": 0.0, "ours": 0.0125},
+    "eps": {"": 0.0} | DEFAULT_EPS,
+    "probe": {"": "cached", "cifar10": "augmented", "stl10": "augmented", "quick": "cached"},
 }
-PAPER_DUAL = {"eta": 1.0, "ridge": 0.0}
-METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
-    "infonce": {"lr": 0.5, "schedule": "cosine"},
-    "sparsemax": {"lr": 0.4, "schedule": "cosine", "ridge": 0.0125},
-    "anchor-svm": {"lr": 0.4, "schedule": "cosine", "ridge": 0.0125, "eta": 0.3, "triplets": "all"},
-}
-QUICK_RATES = {"sparsemax": 0.3, "anchor-svm": 0.3}  # of 0.03, 0.1, 0.3 and 1, on held-out shapes
 
 
 def _flag(default: Any, text: str, valid: str | tuple[str, ...] = "") -> Any:
@@ -1131,68 +1153,56 @@ def _within(value: float, interval: str) -> bool:
     return low < value < high or closed
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Config:
-    """A run's settings, and the command line's flags. The defaults are the paper's protocol.
-
-    A default that depends on other fields is filled in, and all are checked, on construction.
-    """
+    """A run's settings, and the command line's flags. The defaults are the paper's protocol."""
 
     method: str = _flag("svm", "anchor-svm and sparsemax are ours, not the paper's", METHODS)
-    triplets: int | str = _flag(None, "N or all (default: all; 100 for svm and the controls)")
-    dataset: str = _flag(None, "protocol (default: cifar10; custom with --data)", tuple(CHANNELS))
+    triplets: int | str = _flag(None, "triplets in a step: a number, or all")
+    dataset: str = _flag(None, "the protocol", tuple(CHANNELS))
     data: PathLike | None = _flag(None, "a folder or archive of images (default: download them)")
-    size: int = _flag(None, "side of a view in pixels (default: 32; 64 for stl10)", "[8, 1024]")
-    fraction: float = _flag(None, "share to pretrain on (default: 1; 0.25 for cifar10)", "(0, 1]")
+    size: int = _flag(None, "side of a view in pixels", "[8, 1024]")
+    fraction: float = _flag(None, "share of the training images to pretrain on", "(0, 1]")
     holdout: float = _flag(0.0, "share of training images held out for validation", "[0, 1)")
     strength: float = _flag(1.0, "strength of the augmentations; 0 turns them off", "[0, 2.5]")
-    width: int = _flag(None, "channels of the ResNet's first stage (default: 64)", "[1, inf)")
-    stem_stride: int = _flag(None, "stride of the first convolution (default: 1)", "[1, inf)")
+    width: int = _flag(None, "channels of the ResNet's first stage", "[1, inf)")
+    stem_stride: int = _flag(None, "stride of the first convolution", "[1, inf)")
     centre: bool = _flag(False, "subtract the batch mean before normalising; not in the paper")
-    epochs: int = _flag(None, "pretraining epochs (default: 50)", "[1, inf)")
-    batch_size: int = _flag(None, "images per batch, two views of each (default: 64)", "[2, inf)")
-    lr: float = _flag(None, "learning rate (default: 0.0075; 0.5 infonce; 0.4 ours)", "[0, inf)")
-    schedule: str = _flag(None, "default: cosine for infonce and ours", ("fixed", "cosine"))
+    epochs: int = _flag(None, "pretraining epochs", "[1, inf)")
+    batch_size: int = _flag(None, "images per batch, with two views of each", "[2, inf)")
+    lr: float = _flag(None, "learning rate", "[0, inf)")
+    schedule: str = _flag(None, "of the learning rate", ("fixed", "cosine"))
     momentum: float = _flag(0.9, "SGD momentum", "[0, 1)")
     weight_decay: float = _flag(1e-4, "SGD weight decay", "[0, inf)")
     C: float = _flag(0.15, "cap on each alpha, for the SVMs and hardest; 1 is no cap", "(0, inf)")
-    eta: float = _flag(None, "weight of the kernel (default: 1; 0.3 for anchor-svm)", "[0, inf)")
-    ridge: float = _flag(None, "mean slack (default: 0; 0.0125 for ours)", "[0, inf)")
+    eta: float = _flag(None, "weight of the SVM's kernel", "[0, inf)")
+    ridge: float = _flag(None, "mean slack, for the SVMs and sparsemax", "[0, inf)")
     exact: bool = _flag(False, "solve the SVM the paper's way: per-triplet gradients and CVXOPT")
     tol: float = _flag(0.1, "bound on the fast SVM step's relative error", "(0, inf)")
     tau: float = _flag(0.07, "temperature of infonce, dcl and soft-triplet", "(0, inf)")
-    eps: float = _flag(None, "Table 1's (default: 1 for infonce; 0.2 as a margin)", "[0, inf)")
+    eps: float = _flag(None, "Table 1's epsilon", "[0, inf)")
     c: float = _flag(4.0, "slope of modified-triplet's sigmoid", "(0, inf)")
-    probe: str = _flag(None, "cached is faster (default: the paper's)", ("augmented", "cached"))
+    probe: str = _flag(None, "augmented is the paper's", ("augmented", "cached"))
     probe_epochs: int = _flag(50, "epochs of the linear probe", "[1, inf)")
     bfloat16: bool = _flag(False, "pretrain under bfloat16 autocast")
     seed: int = _flag(0, "seed of the weights, views and triplets", "[0, 4294967295]")
     device: str = _flag("auto", "cpu, cuda or cuda:N; auto takes CUDA where there is one")
     out: PathLike | None = _flag(None, "the run's folder (default: under runs/, by its settings)")
-    quick: bool = _flag(False, "small defaults: " + ", ".join(f"{k} {v}" for k, v in QUICK.items()))
+    quick: bool = _flag(False, "a small network for two epochs, by the defaults above")
+    defaulted: InitVar[Any] = None  # what was filled in, which `dataclasses.replace` passes on
 
-    def __post_init__(self) -> None:
-        if self.dataset is None:
-            self.dataset = "custom" if self.data else "shapes" if self.quick else "cifar10"
-        defaults: dict[str, Any] = {
-            "triplets": "all" if self.method in LOSSES else 20 if self.quick else 100,
-            "size": 64 if self.dataset == "stl10" else 32,
-            "fraction": 0.25 if self.dataset == "cifar10" else 1.0,
-            "width": 64,
-            "stem_stride": 1,
-            "epochs": 50,
-            "batch_size": 64,
-            "lr": 0.0075,
-            "schedule": "fixed",
-            "eps": DEFAULT_EPS.get(self.method, 0.0),
-            "probe": "augmented",
-        }
-        defaults |= PAPER_DUAL | METHOD_DEFAULTS.get(self.method, {})
-        if self.quick:
-            defaults |= QUICK | {"lr": QUICK_RATES.get(self.method, QUICK["lr"])}
+    def __post_init__(self, defaulted: dict[str, Any] | None) -> None:
+        ours, filled = self.method in ("anchor-svm", "sparsemax"), {}
+        kinds = {"data": self.data, "quick": self.quick, "loss": self.method in LOSSES}
+        words = {self.method, *(word for word, on in (kinds | {"ours": ours}).items() if on)}
         for f in fields(self):
             value, valid = getattr(self, f.name), f.metadata["valid"]
-            value = defaults.get(f.name, f.default) if value is None else value
+            choices = DEFAULTS.get(f.name, {"": f.default}).items()
+            default = [x for when, x in choices if {*when.split()} <= {*words, self.dataset}][-1]
+            if value is None or value == (defaulted or {}).get(f.name):
+                stale = f"{f.name} is {value!r}, the default of the Config that this one replaces"
+                _require(value in (None, default), f"{stale}, not {default!r}; build a new Config")
+                value = filled[f.name] = default
             must = f"--{f.name.replace('_', '-')} is {value!r}, but must be"
             if isinstance(valid, tuple):
                 _require(value in valid, f"{must} one of {', '.join(valid)}")
@@ -1202,19 +1212,19 @@ class Config:
                 _require(fits, f"{must} a {noun}number in {valid}")
             if f.type in (int, float, bool, str):  # plain values, so that checkpoints load safely
                 value = f.type(value)
-            setattr(self, f.name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+            vars(self)[f.name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+        vars(self)["defaulted"] = filled
 
         if self.triplets != "all":
             most = _count_triplets(self.batch_size)
-            _require(
-                str(self.triplets).isdecimal() and 1 <= int(self.triplets) <= most,
-                f"--triplets is {self.triplets!r}, but must be 'all' or a number from 1 to {most}, "
-                f"the triplets in a batch of {self.batch_size}",
-            )
-            self.triplets = int(self.triplets)
-        if self.method in (*SVMS, "hardest"):  # a sample is apt to leave some anchor one triplet
-            sampled = self.per_anchor and self.triplets != "all"
-            _Feasible(self.C, [1] * min(self.n, 2 * self.batch_size) if sampled else [self.n])
+            fits = str(self.triplets).isdecimal() and 1 <= int(self.triplets) <= most
+            must = f"'all' or a number from 1 to {most}, as a batch of {self.batch_size} has"
+            _require(fits, f"--triplets is {self.triplets!r}, but must be {must}")
+            vars(self)["triplets"] = int(self.triplets)
+        if self.method == "anchor-svm" and self.triplets != "all":  # an anchor may have just one
+            _Feasible(self.C, np.arange(min(self.n, 2 * self.batch_size)))
+        elif self.method in (*SVMS, "hardest"):
+            _require_feasible(self.n, self.C)
         _require(self.data != "", "--data is empty; give a folder or archive of images")
         _require(self.data or self.dataset != "custom", "--dataset custom needs --data PATH")
 
@@ -1222,10 +1232,6 @@ class Config:
     def n(self) -> int:
         """The number of triplets in a step."""
         return _count_triplets(self.batch_size) if self.triplets == "all" else int(self.triplets)
-
-    @property
-    def per_anchor(self) -> bool:
-        return self.method == "anchor-svm"
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -1236,7 +1242,8 @@ class Config:
     @property
     def chosen(self) -> dict[str, Any]:
         """The settings less those at a constant default, so that a new field renames no folder."""
-        return {k: v for k, v in self.settings.items() if v != (vars(Config) | PAPER_DUAL)[k]}
+        constant = vars(Config) | {"eta": 1.0, "ridge": 0.0}
+        return {name: value for name, value in self.settings.items() if value != constant[name]}
 
     @property
     def folder(self) -> Path:
@@ -1253,7 +1260,7 @@ def _digest(value: object) -> str:
 # Views --------------------------------------------------------------------------------------------
 
 
-def _augment(images: Tensor, size: int, strength: float = 1.0) -> Tensor:
+def augment(images: Tensor, size: int, strength: float = 1.0) -> Tensor:
     """One random view of each image, uint8 [N, 3, S, S] -> [N, 3, size, size] in [0, 1].
 
     At strength 1: a crop of area 0.2–1, a flip, colour jitter (0.4, 0.4, 0.4, 0.1) in a random
@@ -1391,89 +1398,108 @@ class Encoder(nn.Module):
         return F.normalize(z, dim=1)
 
 
-# Training: Algorithm 1's loop ---------------------------------------------------------------------
+def new_encoder(config: Config) -> Encoder:
+    """The encoder that a run with these settings starts from."""
+    with torch.random.fork_rng([]):
+        _reseed(torch.device("cpu"), config.seed, 0)
+        return Encoder(config)
 
+
+# Every method is a rule for α ---------------------------------------------------------------------
+
+Rule = Callable[[Tensor, Tensor, Kernel], Tensor]  # f [n], triplets [n, 3], K -> α [n]
 AddNegatives = Callable[[Encoder, Tensor], Tensor]  # views [2B, ...] -> embeddings [2B, k, d]
+Log = dict[str, Any]  # a step's figures, to which our own rules add
 
 
-def _train_epoch(
-    encoder: Encoder,
-    optimiser: torch.optim.Optimizer,
-    images: Tensor,
-    subset: Tensor,
-    config: Config,
-    epoch: int,
-    add_negatives: AddNegatives | None = None,
-) -> Iterator[tuple[Tensor, Tensor, Tensor, dict[str, Any]]]:
-    """One pass over `images[subset]`. After each step it yields the views, triplets, α and log."""
-    torch.manual_seed(_seed(config.seed, 1, epoch))
-    optimiser.param_groups[0]["lr"] = _learning_rate(config, epoch)
-    B, n = config.batch_size, None if config.triplets == "all" else config.n
-    order = subset.to(images.device)[torch.randperm(len(subset), device=images.device)]
-    for batch in order.split(B)[: len(subset) // B]:
-        views = _augment(images[batch.repeat(2)], config.size, config.strength)
-        triplets = sample_triplets(B, n, device=views.device)
-        optimiser.zero_grad()
-        alpha, log = _backward(encoder.train(), views, triplets, config, add_negatives)
-        optimiser.step()
-        yield views, triplets, alpha, log
+def _loss_rule(config: Config, log: Log, f: Tensor, triplets: Tensor, K: Kernel) -> Tensor:
+    """A row of Table 1, scaled as NT-Xent is: the mean over all 2B anchors, over τ."""
+    t = _Terms(config.method, f, triplets[:, 0], config.tau, config.eps, config.c, config.ridge)
+    scale = 1 / (2 * config.batch_size * t.tau)
+    log["loss"] = scale * t.row.loss(t)
+    return scale * t.row.alpha(t)
 
 
-def _backward(
+def _svm_rule(config: Config, log: Log, f: Tensor, triplets: Tensor, K: Kernel) -> Tensor:
+    """Eq. 7, or another member of its family."""
+    rows = triplets.numpy(force=True)
+    feasible = _Feasible(config.C, rows[:, 0] * (config.method == "anchor-svm"), stretch=True)
+    dual = _Dual(_to_host(f, "f"), feasible, config.eta, config.ridge * len(f))
+    svm = _solve_svm(dual, rows, K, config.exact, config.tol)
+    log |= {"loss": svm.value, "support_vectors": svm.support.sum(), "gap": svm.gap}
+    log |= {"products": svm.products, "solver": svm.solver}
+    if config.eta:
+        log["error_bound"] = math.sqrt(svm.gap / config.eta) / (svm.step_norm or 1.0)
+    return svm.alpha.to(f)
+
+
+def _hardest_rule(config: Config, log: Log, f: Tensor, triplets: Tensor, K: Kernel) -> Tensor:
+    """Eq. 7 with K = 0: C on each of the largest f, up to a sum of 1."""
+    return (1 - config.C * f.argsort(descending=True).argsort().to(f)).clamp(0, config.C)
+
+
+def _uniform_rule(config: Config, log: Log, f: Tensor, triplets: Tensor, K: Kernel) -> Tensor:
+    return torch.full_like(f, 1 / len(f))
+
+
+_RULES = {"hardest": _hardest_rule, "uniform": _uniform_rule}
+_RULES |= dict.fromkeys(SVMS, _svm_rule) | dict.fromkeys(LOSSES, _loss_rule)
+
+
+def _users_rule(rule: Rule, f: Tensor, triplets: Tensor, K: Kernel) -> Tensor:
+    _to_host(f, "f")  # a run that has diverged is not the rule's fault
+    alpha, returned = rule(f.clone(), triplets.clone(), K), f"the rule {_name(rule)!r} returned"
+    shape = list(alpha.shape) if isinstance(alpha, Tensor) else type(alpha).__name__
+    _require(shape == [len(f)], f"{returned} {shape}; α must be a tensor of shape {[len(f)]}")
+    alpha = alpha.detach().to(f)
+    _require(alpha.isfinite().all(), f"{returned} values that are not finite; α must be")
+    return alpha
+
+
+def _name(function: Any) -> str:
+    function = function.func if isinstance(function, partial) else function
+    return getattr(function, "__name__", type(function).__name__)
+
+
+# Training: Algorithm 1's loop, for any rule -------------------------------------------------------
+
+
+def train_step(
     encoder: Encoder,
     views: Tensor,
     triplets: Tensor,
     config: Config,
+    rule: Rule | None = None,
     add_negatives: AddNegatives | None = None,
-) -> tuple[Tensor, dict[str, Any]]:
-    """Add Σ α_i ∇f_i to `.grad`, for any method. Returns α and the figures to log."""
-    autocast = torch.autocast("cuda" if views.is_cuda else "cpu", torch.bfloat16, config.bfloat16)
-    if config.method in SVMS:
-        log: dict[str, Any] = {}
-
-        def watch(z: Tensor) -> Tensor:  # a miner that only looks
-            log["spread"] = _spread(z)
-            return triplets
-
-        options = {name: getattr(config, name) for name in ("C", "eta", "ridge", "exact", "tol")}
-        with autocast:
-            loss, svm = svm_loss(encoder, views, watch, per_anchor=config.per_anchor, **options)
-        loss.backward()
-        log |= {"loss": loss.detach(), "mean_f": svm.f.mean(), "support_vectors": svm.support.sum()}
-        log |= {"gap": svm.gap, "products": svm.products, "solver": svm.solver}
-        if config.eta:
-            log["error_bound"] = math.sqrt(svm.gap / config.eta) / (svm.step_norm or 1.0)
-        return svm.alpha, log
-
-    with autocast:
-        z = encoder(views)
-        f, anchors = triplet_values(z, triplets), triplets[:, 0]
-        if add_negatives:  # constants, each set against its own anchor alone
-            extra = add_negatives(encoder, views).detach() - z.roll(len(z) // 2, 0)[:, None]
-            f = torch.cat([f, (extra * z[:, None]).sum(2).T.flatten()])
-            own = torch.arange(len(z), device=z.device).repeat(extra.shape[1])
-            anchors = torch.cat([anchors, own])
-    alpha, loss = _closed_form(f.detach(), anchors, config, len(z))
+) -> tuple[Tensor, Log]:
+    """Add Σ α_i ∇f_i to `.grad`, with α by `rule` or else the method's. Returns α and a log."""
+    log: Log = {}
+    rule = partial(_users_rule, rule) if rule else partial(_RULES[config.method], config, log)
+    kind = "cuda" if views.is_cuda else "cpu"
+    autocast = torch.autocast(kind, torch.bfloat16, config.bfloat16, cache_enabled=False)
+    first = _Pass(encoder, autocast(encoder), views, stateless=True)
+    f = _values(z := first.z, triplets)
+    if add_negatives:  # constants, each set against its own anchor alone
+        extra = autocast(add_negatives)(encoder, views).detach() - z.roll(len(z) // 2, 0)[:, None]
+        f = torch.cat([f, (extra * z[:, None]).sum(2).T.flatten()])
+        own = torch.arange(len(z), device=z.device).repeat(extra.shape[1])
+        triplets = torch.cat([triplets, own[:, None].expand(-1, 3)])
+    alpha = rule(f.detach(), triplets, Kernel(first, f, triplets))
+    del first  # so that the backward pass frees what a replay would need
     f.backward(alpha)
-    return alpha, {"loss": loss, "mean_f": f.detach().mean(), "spread": _spread(z.detach())}
+    # The spread is the embeddings' RMS distance from their mean: 1 at best, and 0 after a collapse.
+    f, spread = f.detach(), z.detach().var(0, correction=0).sum().sqrt()
+    return alpha, {"loss": alpha @ f, "mean_f": f.mean(), "spread": spread} | log
 
 
-def _closed_form(f: Tensor, anchors: Tensor, config: Config, views: int) -> tuple[Tensor, Tensor]:
-    """The α and the value of a loss or a control."""
-    if config.method in LOSSES:
-        t = _Terms(config.method, f, anchors, config.tau, config.eps, config.c, config.ridge)
-        scale = 1 / (views * t.tau)  # as NT-Xent is scaled: the mean over all 2B anchors, over τ
-        return scale * t.row.alpha(t), scale * t.row.loss(t)
-    if config.method == "hardest":  # Eq. 7 with K = 0: C on each of the largest f, up to a sum of 1
-        alpha = (1 - config.C * f.argsort(descending=True).argsort().to(f)).clamp(0, config.C)
-    else:
-        alpha = torch.full_like(f, 1 / len(f))
-    return alpha, alpha @ f
-
-
-def _spread(z: Tensor) -> Tensor:
-    """The embeddings' RMS distance from their mean: 1 at best, and 0 after a collapse."""
-    return z.var(0, correction=0).sum().sqrt()
+def _batches(images: Tensor, subset: Tensor, config: Config, epoch: int) -> Iterator[Any]:
+    """The views and triplets of each step of one pass over `images[subset]`."""
+    _reseed(images.device, config.seed, 1, epoch)  # so that a checkpoint needs no random state
+    B, n = config.batch_size, None if config.triplets == "all" else config.n
+    order = subset.to(images.device)[torch.randperm(len(subset), device=images.device)]
+    for batch in order.split(B)[: len(subset) // B]:
+        views = augment(images[batch.repeat(2)], config.size, config.strength)
+        yield views, sample_triplets(B, n, device=views.device)
 
 
 def _learning_rate(config: Config, epoch: int) -> float:
@@ -1483,23 +1509,25 @@ def _learning_rate(config: Config, epoch: int) -> float:
     return config.lr * (0.1 + 0.45 * (1 + math.cos(math.pi * epoch / config.epochs)))
 
 
-def _seed(*keys: int) -> int:
-    """Each epoch has a seed of its own, so a checkpoint needs no random state."""
-    return int(np.random.SeedSequence(keys).generate_state(1)[0])
+def _reseed(device: torch.device, *keys: int) -> None:
+    """Seed the host's generator and this device's, but no other GPU's."""
+    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
 
 
 @contextlib.contextmanager
 def _isolated(device: torch.device) -> Iterator[None]:
-    """Turn on gradients, and TF32 for a GPU; give the caller back its settings and random state."""
-    matmul, cuda = torch.backends.cuda.matmul, device.type == "cuda"
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([device] if cuda else []))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        if cuda:
-            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-            matmul.fp32_precision = "tf32"
-        yield
+    """Turn gradients on and autocast off, and give the caller back its random state."""
+    gpus, autocast = [device] * (device.type == "cuda"), torch.is_autocast_enabled(device.type)
+    try:  # within an autocast block, even a disabled one, casts of the weights would go stale
+        torch.set_autocast_enabled(device.type, False)
+        with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_autocast_enabled(device.type, autocast)
 
 
 # The probe (Section 4.2) --------------------------------------------------------------------------
@@ -1519,20 +1547,26 @@ class Images:
     test_files: list[str] = field(default_factory=list)
 
     def checksum(self) -> str:
+        return self._checksum
+
+    @cached_property
+    def _checksum(self) -> str:
         digest = hashlib.sha256()
         for tensor in (self.train, self.test, self.train_labels, self.test_labels):
             digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()
 
     def to(self, device: torch.device | str) -> "Images":
-        return Images(**tree_map_only(Tensor, lambda x: x.to(device), vars(self)))
+        return replace(
+            self, **{k: x.to(device) for k, x in vars(self).items() if torch.is_tensor(x)}
+        )
 
 
 def evaluate(
     features: Callable[[Tensor], Tensor],
     images: Images,
     *,
-    probe: str = "augmented",
+    probe: str = "cached",
     probe_epochs: int = 50,
     batch_size: int = 128,
     size: int | None = None,
@@ -1540,12 +1574,11 @@ def evaluate(
     seed: int = 0,
     held_out: Tensor | None = None,
 ) -> dict[str, float]:
-    """The percent `accuracy` of the paper's linear probe on the test images, and `knn_accuracy`.
+    """The percent `accuracy` of a linear probe on the test images, and `knn_accuracy`.
 
-    `features` maps up to `batch_size` float images in [0, 1] to [N, d]. It runs in eval mode, and
-    modes and random state are put back. If it is a module or a module's method, `device` defaults
-    to that module's. `held_out` indexes training images, for a `validation_accuracy` by a probe
-    that is fitted on the rest.
+    `features` maps up to `batch_size` float images in [0, 1] to [N, d], in eval mode. If it is a
+    module or a module's method, `device` defaults to that module's. `held_out` indexes training
+    images, for a `validation_accuracy` by a probe that is fitted on the rest.
     """
     _require(probe in ("augmented", "cached"), f"probe is {probe!r}; use augmented or cached")
     _require(min(probe_epochs, batch_size) >= 1, "probe_epochs and batch_size must be 1 or more")
@@ -1556,8 +1589,10 @@ def evaluate(
     size = size or (owner.size if isinstance(owner, Encoder) else images.train.shape[-1])
     data = images.to(device)
     labels, everything = data.train_labels, torch.arange(len(data.train), device=device)
+    kind = device.type  # the caller's autocast holds for its features, but not for the probe
 
     @torch.no_grad()
+    @torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
     def embed(batches: Iterable[Tensor]) -> Tensor:
         parts = [features(batch) for batch in batches]
         _require(getattr(parts[0], "ndim", 0) == 2, "features must return one tensor [N, d]")
@@ -1574,14 +1609,14 @@ def evaluate(
         return embed(_crop_and_flip(data.train[i], box, flip, size) for i, box, flip in batches)
 
     def classify(fit: Tensor, test: Tensor, probe: str = probe) -> Tensor:
-        torch.manual_seed(_seed(seed, 2))
+        _reseed(device, seed, 2)
         if probe == "augmented":
-            return _linear_probe(lambda i: augmented(fit[i]), labels[fit], test, 10.0, probe_epochs)
+            return linear_probe(lambda i: augmented(fit[i]), labels[fit], test, 10.0, probe_epochs)
         std, mean = torch.std_mean(train[fit], 0)
         std = torch.where(std > 0, std, math.inf)
         test = test.clamp(*train[fit].aminmax(dim=0))  # or a unit that was silent would decide
         x = (train[fit] - mean) / std
-        return _linear_probe(lambda i: x[i], labels[fit], (test - mean) / std, 0.1, probe_epochs)
+        return linear_probe(lambda i: x[i], labels[fit], (test - mean) / std, 0.1, probe_epochs)
 
     with _isolated(device), _eval_mode(owner):
         train, test = whole(data.train), whole(data.test)
@@ -1619,7 +1654,7 @@ def _eval_mode(owner: object) -> Iterator[None]:
             module.training = training
 
 
-def _linear_probe(
+def linear_probe(
     batch: Callable[[Tensor], Tensor], labels: Tensor, test: Tensor, lr: float, epochs: int
 ) -> Tensor:
     """Fit a linear classifier to the features `batch(indices)`, and classify `test`."""
@@ -1646,7 +1681,6 @@ def _knn(train: Tensor, labels: Tensor, test: Tensor, k: int = 20) -> Tensor:
 
 # ==================================================================================================
 # PART IV. FILES AND THE COMMAND LINE
-# ==================================================================================================
 
 # Messages and stored files ------------------------------------------------------------------------
 
@@ -1658,8 +1692,8 @@ def _say(message: str) -> None:
     tqdm.write(message, sys.stderr)
 
 
-def _progress(steps: Iterable[Any] | None, label: str, **options: Any) -> Any:
-    return tqdm(steps, label, leave=False, disable=None, **options)  # on a terminal only
+def _progress(steps: Iterable[Any], label: str, total: int | None = None) -> Iterable[Any]:
+    return tqdm(steps, label, total, leave=False, disable=None)  # on a terminal only
 
 
 def _quoted(names: Sequence[object], most: int = 5) -> str:
@@ -1667,17 +1701,14 @@ def _quoted(names: Sequence[object], most: int = 5) -> str:
     return ", ".join(repr(str(name)) for name in names[:most]) + more
 
 
-def _save(path: Path, content: dict[str, Any]) -> None:
-    """Write JSON or tensors atomically: `path` holds the old content or the new, never a part."""
-    content = {"format_version": FORMAT_VERSION, **content}
-    path.parent.mkdir(parents=True, exist_ok=True)
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file atomically: `path` holds the old content or the new, never a part."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with open(partial, "wb") as file:
-            if path.suffix == ".json":
-                file.write(json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
-            else:
-                torch.save(tree_map_only(Tensor, Tensor.cpu, content), file)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -1687,7 +1718,17 @@ def _save(path: Path, content: dict[str, Any]) -> None:
             "so free some disk space or fix the permissions, and run the same command again"
         ) from error
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _save(path: Path, content: dict[str, Any]) -> None:
+    content = {"format_version": FORMAT_VERSION, **content}
+    with replacing(path) as file:
+        if path.suffix == ".json":
+            file.write(json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
+        else:
+            torch.save(tree_map_only(Tensor, Tensor.cpu, content), file)
 
 
 def _load(path: Path, *keys: str) -> dict[str, Any]:
@@ -1702,10 +1743,8 @@ def _load(path: Path, *keys: str) -> dict[str, Any]:
         newer = content["format_version"] > FORMAT_VERSION
         _require(newer or all(key in content for key in keys), "incomplete")
     except Exception as error:  # a damaged file can raise nearly anything
-        raise ValueError(
-            f"{str(path)!r} is damaged, or was not written by this program; restore it from a "
-            "copy, move it away, or choose another --out"
-        ) from error
+        cause = f"{str(path)!r} is damaged, or was not written by this program"
+        raise ValueError(f"{cause}; restore it, move it away, or choose another --out") from error
     _require(not newer, f"{str(path)!r} is from a newer release; upgrade ocsvm_contrastive")
     return content
 
@@ -1714,21 +1753,8 @@ def _cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ocsvm_contrastive")
 
 
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Have `folder` to this process alone. The system lifts the lock if the process is killed."""
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
-        except filelock.Timeout as error:
-            message = f"another run is using {str(folder)!r}; wait, or choose another --out"
-            raise ValueError(message) from error
-        yield
-
-
 # Reading images -----------------------------------------------------------------------------------
 
-OFFICIAL = {"cifar10": CIFAR10, "stl10": STL10}
 IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
 IMAGE_SUFFIXES = {  # HEIC cannot be decoded, and is listed so that it is named rather than skipped
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
@@ -1740,61 +1766,32 @@ Tree = dict[Path, tuple[str, ...]]  # each file, with the folders above it, oute
 
 
 def load_images(path: PathLike, size: int = 32) -> Images:
-    """Read an image, or a folder, zip or tar of them, as squares of `size` pixels. Cached on disk.
-
-    It may hold training and test splits, class folders alone, unlabelled images, or CIFAR-10 or
-    STL-10 in their official layouts.
-    """
-    path = _existing(path)
+    """Read an image, or a folder, zip or tar of them, as squares of `size` px. Cached on disk."""
+    path, given = Path(path).expanduser().resolve(), str(path)
+    _require(path.exists(), f"{given!r} does not exist; give a folder or archive of images")
     _require(isinstance(size, int) and size > 0, f"size is {size!r}, not a number of pixels")
     files: Tree = _walk(path) if path.is_dir() else {path: ()}
-    stats = ((str(file), file.stat() if file.exists() else file.lstat()) for file in files)
-    stamp = _digest(
-        [__version__, *((k, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for k, s in stats)]
-    )
+    stats = {str(file): file.stat() if file.exists() else file.lstat() for file in files}
+    stamp = _digest([_SOURCE, [(k, s.st_size, s.st_mtime, s.st_ctime) for k, s in stats.items()]])
     cached = _cache() / f"images-{_digest([str(path), size])[:16]}.pt"
-    with _scratch() as scratch:
-        try:
-            entry = _load(cached, "stamp", "images")
-            _require(entry["stamp"] == stamp, "the files have changed")
-            images = Images(**entry["images"])
-        except ValueError:
-            _say(f"reading {str(path)!r}")
-            root = path if path.is_dir() else path.parent
+    try:
+        entry = _load(cached, "stamp", "images")
+        _require(entry["stamp"] == stamp, "the files have changed")
+        images = Images(**entry["images"])
+    except ValueError:
+        _say(f"reading {str(path)!r}")
+        with tempfile.TemporaryDirectory() as scratch:
+            root, notes = path if path.is_dir() else path.parent, []
             if path.is_file() and path.suffix.lower() not in IMAGE_SUFFIXES:
-                files = _walk(root := _unpack(path, scratch / "files"))
+                notes = _unpack(path, root := Path(scratch))
+                files = _walk(root)
             images = _read_tree(files, root, size)
-            try:
-                _save(scratch / cached.name, {"stamp": stamp, "images": vars(images)})
-                (scratch / cached.name).replace(cached)
-            except OSError:
-                _say(f"note: cannot write to the cache {str(_cache())!r}; set XDG_CACHE_HOME")
+        images.notes.extend(notes)
+        with contextlib.suppress(OSError):  # the cache only saves time
+            _save(cached, {"stamp": stamp, "images": vars(images)})
     for note in images.notes:
         _say(f"note: {note}")
     return images
-
-
-def _existing(path: PathLike) -> Path:
-    found = Path(path).expanduser().resolve()
-    _require(found.exists(), f"{str(path)!r} does not exist; give a folder or archive of images")
-    return found
-
-
-@contextlib.contextmanager
-def _scratch() -> Iterator[Path]:
-    """A temporary folder, in the cache if possible. Those of killed processes are cleared first."""
-    try:
-        _cache().mkdir(parents=True, exist_ok=True)
-        for left in _cache().glob("unpacked-*"):
-            with contextlib.suppress(ValueError, OSError), _locked(left):
-                shutil.rmtree(left)
-        for left in _cache().glob(".*.partial"):
-            left.unlink(missing_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix="unpacked-", dir=_cache())
-    except OSError:
-        scratch = tempfile.TemporaryDirectory()
-    with scratch as name, filelock.FileLock(Path(name, ".lock")):
-        yield Path(name)
 
 
 def _walk(folder: Path, above: tuple[str, ...] = (), seen: tuple[Path, ...] = ()) -> Tree:
@@ -1814,50 +1811,47 @@ def _walk(folder: Path, above: tuple[str, ...] = (), seen: tuple[Path, ...] = ()
     return tree
 
 
-def _unpack(archive: Path, folder: Path) -> Path:
-    folder.mkdir()
+def _unpack(archive: Path, folder: Path) -> list[str]:
+    """Extract files and folders, and nothing else. Returns notes for the user."""
     room, too_large = shutil.disk_usage(folder).free, f"it would fill the disk of {str(folder)!r}"
     try:
         if tarfile.is_tarfile(archive):
             with tarfile.open(archive) as tar:
                 _require(sum(m.size for m in tar) < room, too_large)
-                tar.extractall(folder, filter="data")
+                tar.extractall(folder, [m for m in tar if m.isfile() or m.isdir()], filter="data")
                 tar.fileobj.seek(tar.offset)  # tarfile takes a cut between files for the end
                 _require(tar.fileobj.read(2**20).startswith(bytes(512)), "it is cut short")
-        else:
-            with zipfile.ZipFile(archive) as zipped:
-                _require(sum(m.file_size for m in zipped.infolist()) < room, too_large)
-                for member in zipped.infolist():
-                    with contextlib.suppress(UnicodeError):  # macOS writes UTF-8 undeclared
-                        member.filename = member.filename.encode("cp437").decode()
-                    member.filename = member.filename.replace("\\", "/")  # as Windows may write
-                    zipped.extract(member, folder)
+                odd = [m.name for m in tar if not (m.isfile() or m.isdir())]
+            return [f"left out, as links or devices: {_quoted(odd)}"] if odd else []
+        with zipfile.ZipFile(archive) as zipped:
+            _require(sum(m.file_size for m in zipped.infolist()) < room, too_large)
+            for member in zipped.infolist():
+                with contextlib.suppress(UnicodeError):  # macOS writes UTF-8 undeclared
+                    member.filename = member.filename.encode("cp437").decode()
+                member.filename = member.filename.replace("\\", "/")  # as Windows may write
+                zipped.extract(member, folder)
+        return []
     except Exception as error:  # each compression library has errors of its own
-        raise ValueError(
-            f"cannot unpack {str(archive)!r} ({error}); give a whole zip or tar, or a folder"
-        ) from error
-    return folder
+        remedy = "give a whole zip or tar, or a folder"
+        raise ValueError(f"cannot unpack {str(archive)!r} ({error}); {remedy}") from error
 
 
 def _read_tree(files: Tree, root: Path, size: int) -> Images:
-    folders = {folder.name: folder for folder in {file.parent for file in files}}
-    official = {k: folders[v.base_folder] for k, v in OFFICIAL.items() if v.base_folder in folders}
-    if "cifar10" not in official:
-        for file in files:
-            if file.name in STL10_FILES:
-                return _read_stl10(file.parent, size)
+    official = {_READERS[file.name]: file.parent for file in files if file.name in _READERS}
     _require(len(official) < 2, "the folder holds CIFAR-10 and STL-10; choose one with --dataset")
-    for name, folder in official.items():
-        return _read_official(name, folder.parent, size)
+    for read, folder in official.items():
+        return read(folder, size)
 
     pictures = {file: up for file, up in files.items() if file.suffix.lower() in IMAGE_SUFFIXES}
-    _require(pictures, f"found no images; give files ending in {' '.join(sorted(IMAGE_SUFFIXES))}")
-    train, test, notes = _label(pictures)
+    others = f"only {_quoted([file.name for file in files]) or 'folders'}; unpack any archives, or"
+    _require(pictures, f"found no images, {others} convert to {', '.join(IMAGE_FORMATS)}")
+    train, test, notes = _label(pictures, root.name)
     if unused := [f.relative_to(root) for f in files if f not in train and f not in test]:
         notes.append(f"left out, as not images or not in a class of a split: {_quoted(unused)}")
     classes = sorted(set(train.values()) - {""})
     unseen = sorted(set(test.values()) - set(classes))
-    _require(not unseen, f"classes with no training images: {_quoted(unseen)}; add or rename them")
+    remedy = "add or rename them, or give the training folder alone to pretrain on that"
+    _require(not unseen, f"classes with no training images: {_quoted(unseen)}; {remedy}")
     if untested := sorted(set(classes) - set(test.values())):
         notes.append(f"classes with no test images: {_quoted(untested)}")
 
@@ -1869,38 +1863,38 @@ def _read_tree(files: Tree, root: Path, size: int) -> Images:
 
 
 def _decode_all(root: Path, names: list[str], size: int) -> NDArray[np.uint8]:
-    pixels, unreadable = _allocate(len(names), size), []
-    peaks: dict[str, int] = {}
+    pixels, unreadable, deep, lit = _allocate(len(names), size), [], [], False
+    usual, PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_CHUNK, 2**26  # editors' notes
     for i, name in enumerate(_progress(names, "decoding")):
         try:
             with Image.open(root / name, formats=IMAGE_FORMATS) as image:
-                deep = image.mode.startswith("I") or ";16" in str(image.tile)
-                pixels[i], peak = _decode(image, size)
-            peaks |= {name: peak} if deep else {}
+                is_deep = image.mode.startswith("I") or ";16" in str(image.tile)
+                pixels[i] = _square(rgb := _upright_rgb(image, size), size)
+            if is_deep:  # does it use more than 12 bits, a few hot pixels aside?
+                deep.append(name)
+                lit |= (np.max(rgb, 2) > 16).sum() > 1 + rgb.width * rgb.height / 1000
         except Exception as error:  # each of Pillow's decoders has errors of its own
             unreadable.append(f"{name}: {error}".replace(f"{root}/", ""))
+    PngImagePlugin.MAX_TEXT_CHUNK = usual
     _require(not unreadable, f"unreadable images: {_quoted(unreadable)}; convert or remove them")
-    _require(  # judged over the whole set, as one dark image is no fault
-        max(peaks.values(), default=255) > 16,
-        f"the 16-bit images ({_quoted([*peaks])}) use at most 12 bits, and would be nearly black; "
-        "scale them to their declared bit depth",
-    )
+    dark = f"the 16-bit images ({_quoted(deep)}) use at most 12 bits, and would be nearly black"
+    _require(lit or not deep, f"{dark}; scale them to their declared bit depth")
     return pixels
 
 
 def _allocate(count: int, size: int) -> NDArray[np.uint8]:
-    _require(
-        count * 3 * size**2 <= MAX_BYTES,
-        f"{count} images of {size} px exceed the memory limit of {MAX_BYTES >> 30} GiB; "
-        "lower --size or use fewer images",
-    )
+    cause = f"{count} images of {size} px exceed the memory limit of {MAX_BYTES >> 30} GiB"
+    _require(count * 3 * size**2 <= MAX_BYTES, f"{cause}; lower --size or use fewer images")
     return np.empty((count, 3, size, size), np.uint8)
 
 
-def _decode(image: Image.Image, size: int) -> tuple[NDArray[np.uint8], int]:
-    """The upright central square in 8-bit RGB, [3, size, size], and the brightest value."""
+def _upright_rgb(image: Image.Image, size: int) -> Image.Image:
     image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes faster at a reduced scale
-    bits = min(16, *getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, [16]))
+    tags = getattr(image, "tag_v2", {})
+    bits = min(16, *tags.get(ExifTags.Base.BitsPerSample, [16]))
+    planes = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
+    misread = planes and bits > 8 and image.info["compression"] == "raw"
+    _require(not misread, "Pillow misreads an uncompressed 16-bit TIFF with separate planes")
     image.load()
     with contextlib.suppress(Exception):  # it turns the pixels first, then may trip on odd tags
         ImageOps.exif_transpose(image, in_place=True)
@@ -1910,30 +1904,36 @@ def _decode(image: Image.Image, size: int) -> tuple[NDArray[np.uint8], int]:
         image = Image.fromarray(np.rint(255 * grey).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
-    square = np.asarray(ImageOps.fit(image, (size, size))).transpose(2, 0, 1)
-    return square, int(np.max(image.getextrema()))
+    return image.convert("RGB")
 
 
-# Telling splits and classes from the folders ------------------------------------------------------
+def _square(image: Image.Image, size: int) -> NDArray[np.uint8]:
+    return np.asarray(ImageOps.fit(image, (size, size))).transpose(2, 0, 1)
+
+
+# Splits and classes, by the folders' names --------------------------------------------------------
 
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation", "eval", "dev", "holdout")
 FILLER = "(?:sets?|data|images?|imgs?|pics|photos|split)"  # as in training_set
 
 
-def _label(tree: Tree) -> tuple[dict[Path, str], dict[Path, str], list[str]]:
+def _label(tree: Tree, root: str) -> tuple[dict[Path, str], dict[Path, str], list[str]]:
     """The class of each training and test image ("" without labels), and notes for the user."""
-    training, tests, notes = _find_splits(tree)
-    train = _folder_names(training, _wrappers(training))
+    training, tests = _splits(tree) or (tree, [])
+    train = _folder_names(training, depth := _wrappers(training))
     if 2 * len(train) <= len(training):
         return dict.fromkeys(training, ""), {}, ["no class folders: there will be no probe"]
+    if training is tree and not _split_names([root, *tree[min(train)][:depth]], TRAIN_NAMES):
+        nested = sorted({name for file, name in train.items() if len(tree[file]) > depth + 1})
+        cause = f"the folders {_quoted(nested)} hold further folders, so the classes are unclear"
+        _require(not nested, f"{cause}; move the classes under train/, or give the inner folder")
     classes = set(train.values())
     for part in tests:  # its classes are at the first depth that has any of the training set's
         levels = [_folder_names(part, level) for level in range(max(map(len, part.values())))]
         known = [names for names in levels if classes & set(names.values())]
         if found := known or [names for names in levels if len(set(names.values())) > 1]:
-            return train, found[0], notes
+            return train, found[0], []
 
     members: dict[str, list[Path]] = {}
     for file, name in train.items():
@@ -1942,39 +1942,23 @@ def _label(tree: Tree) -> tuple[dict[Path, str], dict[Path, str], list[str]]:
     for group in members.values():
         for i in sorted(random.permutation(len(group))[: (len(group) + 3) // 5]):
             test[group[i]] = train.pop(group[i])
-    return (
-        train,
-        test,
-        [*notes, "no labelled test split: a fixed 20% of each class is the test set"],
-    )
+    return train, test, ["no labelled test split: a fixed 20% of each class is the test set"]
 
 
-def _find_splits(tree: Tree) -> tuple[Tree, list[Tree], list[str]]:
-    """The training split (else everything), the test splits from the best down, and notes."""
+def _splits(tree: Tree) -> tuple[Tree, list[Tree]] | None:
+    """The training split and the test splits, from the best down, if the folders are named so."""
     depth = _wrappers(tree)
     parts: dict[str, Tree] = {}
     for file, name in _folder_names(tree, depth).items():
         parts.setdefault(name, {})[file] = tree[file][depth + 1 :]
-    inside = {k: set(_folder_names(part, _wrappers(part)).values()) for k, part in parts.items()}
-    trains, tests = _split_names(parts, TRAIN_NAMES), _split_names(parts, TEST_NAMES)
-    plain = [k for k in parts if k not in trains and k not in tests]
-    rivals = sum(len(parts[k]) for k in plain if "label" not in k.casefold())  # as in "unlabelled"
-
-    def echo(a: str, b: str) -> bool:  # b holds a's classes
-        return a != b and len(inside[a] & inside[b]) > len(inside[b]) / 2 and len(inside[a]) > 1
-
-    for name in trains or (plain if len(plain) == 1 else []):
-        found = [k for k in tests if k != name and (tests[k] == trains.get(name) or echo(name, k))]
-        found = found or [k for k in plain if len(parts) == 2 and echo(name, k)]
-        named = found or (trains.get(name) == "" and inside[name])
-        # Either another split holds its classes, or it is named as one and outweighs the rest.
-        if (found and inside[name]) or (named and 2 * rivals < len(parts[name])):
-            same = [k for k in parts if k == name or k.casefold() in TRAIN_NAMES]
-            return {f: parts[k][f] for k in same for f in parts[k]}, [parts[k] for k in found], []
-    doubt = (trains and tests) or any(inside[k] for k in trains)
-    doubt = doubt or any(echo(next(iter(parts)), k) for k in parts)
-    note = f"{_quoted([*parts])} are read as classes; if they are splits, name them train and test"
-    return tree, [], [note] if doubt else []
+    for name, rest in _split_names(parts, TRAIN_NAMES).items():
+        tests = [k for k, other in _split_names(parts, TEST_NAMES).items() if other == rest]
+        same = [k for k in parts if k == name or k.casefold() in TRAIN_NAMES]
+        alone = all(k in same + tests or "label" in k.casefold() for k in parts)  # "unlabelled"
+        # "train" is also a class, so it takes two of these three signs.
+        if sum([bool(tests), alone, any(parts[name].values())]) >= 2:
+            return {f: parts[k][f] for k in same for f in parts[k]}, [parts[k] for k in tests]
+    return None
 
 
 def _split_names(folders: Iterable[str], words: Sequence[str]) -> dict[str, str]:
@@ -2004,58 +1988,48 @@ def _wrappers(tree: Tree) -> int:
 
 # The data sets ------------------------------------------------------------------------------------
 
-
-def _read_official(name: str, root: Path, size: int, download: bool = False) -> Images:
-    """CIFAR-10 or STL-10 through torchvision, which verifies each file before it unpickles any."""
-    source = OFFICIAL[name]
-    if download and not (root / source.base_folder).exists():
-        extra = " (its 2.8 GB of unlabelled images go unused)" if source is STL10 else ""
-        _say(f"downloading {name}{extra} to {str(root)!r}")
-    patience = socket.getdefaulttimeout()
-    try:
-        socket.setdefaulttimeout(20)  # torchvision sets none, and tries a download twice
-        splits = (True, False) if source is CIFAR10 else ("train", "test")
-        sets = [source(root, split, download=download) for split in splits]
-    except Exception as error:  # from the network, the archive or a checksum
-        raise ValueError(
-            f"{name} is missing or damaged in {str(root)!r} ({type(error).__name__}); download "
-            f"{source.url} by hand and give that file to --data"
-        ) from error
-    finally:
-        socket.setdefaulttimeout(patience)
-    pixels, labels = [], []
-    for part in sets:
-        pixels.append(_allocate(len(part), size))
-        for i, (image, _) in enumerate(part):
-            pixels[-1][i], _ = _decode(image, size)
-        labels.append(torch.tensor(part.targets if source is CIFAR10 else part.labels).long())
-    train, test = map(torch.from_numpy, pixels)
-    return Images(train, test, labels[0], labels[1], list(sets[0].classes))
-
-
+OFFICIAL = {"cifar10": torchvision.datasets.CIFAR10, "stl10": torchvision.datasets.STL10}
 STL10_FILES = ("train_X.bin", "train_y.bin", "test_X.bin", "test_y.bin")
-STL10_CLASSES = "airplane bird car cat deer dog horse monkey ship truck"
+
+
+def _read_cifar10(folder: Path, size: int) -> Images:
+    source = OFFICIAL["cifar10"]
+    try:  # torchvision verifies each file before it unpickles any
+        train, test = (source(folder.parent, split) for split in (True, False))
+    except RuntimeError as error:
+        raise ValueError(f"CIFAR-10 is missing or damaged; unpack {source.url} again") from error
+    return _resized([train.data, test.data], [train.targets, test.targets], train.classes, size)
 
 
 def _read_stl10(folder: Path, size: int) -> Images:
-    """STL-10's labelled images. The paper uses none of the unlabelled ones."""
-    remedy, each = f"unpack {STL10.url} again", 3 * 96 * 96
-    paths, pixels, labels = [folder / name for name in STL10_FILES], [], []
-    for path in paths:
-        _require(path.is_file(), f"{path.name} is missing; {remedy}")
-    for x_path, y_path in (paths[:2], paths[2:]):
-        x, y = np.fromfile(x_path, np.uint8), np.fromfile(y_path, np.uint8)
-        short = y_path if len(x) > each * len(y) else x_path
-        _require(len(x) == each * len(y) > 0, f"{short.name} is cut short; {remedy}")
-        pixels.append(_allocate(len(y), size))
-        for i, image in enumerate(x.reshape(-1, 3, 96, 96)):  # stored column by column
-            pixels[-1][i], _ = _decode(Image.fromarray(image.T), size)
-        labels.append(torch.from_numpy(y).long() - 1)
-    train, test = map(torch.from_numpy, pixels)
-    return Images(train, test, labels[0], labels[1], STL10_CLASSES.split())
+    """STL-10's labelled images, which are stored column by column. The paper uses no others."""
+    remedy, each = f"unpack {OFFICIAL['stl10'].url} again", 3 * 96 * 96
+    for name in STL10_FILES:
+        _require((folder / name).is_file(), f"{name} is missing; {remedy}")
+    pixels, labels = [], []
+    for split in ("train", "test"):
+        x, y = (np.fromfile(folder / f"{split}_{part}.bin", np.uint8) for part in "Xy")
+        short = f"{split}_{'y' if len(x) > each * len(y) else 'X'}.bin"
+        _require(len(x) == each * len(y) > 0, f"{short} is cut short; {remedy}")
+        pixels.append(x.reshape(-1, 3, 96, 96).transpose(0, 3, 2, 1))
+        labels.append(y - 1)
+    classes = "airplane bird car cat deer dog horse monkey ship truck"
+    return _resized(pixels, labels, classes.split(), size)
 
 
-def _shapes(size: int, train: int = 2048, test: int = 1024) -> Images:
+_READERS = {"batches.meta": _read_cifar10} | dict.fromkeys(STL10_FILES, _read_stl10)
+
+
+def _resized(splits: list[Any], labels: list[Any], classes: list[str], size: int) -> Images:
+    train, test = (_allocate(len(split), size) for split in splits)
+    for pixels, split in zip((train, test), splits, strict=True):
+        for i, image in enumerate(split):
+            pixels[i] = _square(Image.fromarray(image), size)
+    y, test_y = (torch.tensor(split).long() for split in labels)
+    return Images(torch.from_numpy(train), torch.from_numpy(test), y, test_y, classes)
+
+
+def shapes(size: int, train: int = 2048, test: int = 1024) -> Images:
     """Noisy wallpapers of one of four shapes, at a random scale, offset, angle and brightness."""
     random, count = np.random.RandomState(0), train + test
     pixels, labels = _allocate(count, size), torch.arange(count) % 4
@@ -2076,27 +2050,122 @@ def _shapes(size: int, train: int = 2048, test: int = 1024) -> Images:
     return Images(images[:train], images[train:], labels[:train], labels[train:], [*inside])
 
 
-def _dataset(config: Config) -> Images:
-    stored = config.size * 3 // 2 if config.dataset == "stl10" else config.size  # 64 is cut from 96
-    source = OFFICIAL.get(config.dataset)
+def load_dataset(config: Config) -> Images:
+    """The images that a run with these settings uses. An official set is downloaded if need be."""
+    size = config.size * 3 // 2 if config.dataset == "stl10" else config.size  # 64 is cut from 96
+    if not (source := OFFICIAL.get(config.dataset)):
+        return load_images(config.data, size) if config.data else shapes(size)
+    folder = Path(config.data or _cache(), source.base_folder).expanduser()  # as torchvision has it
     if config.data:
-        path = _existing(config.data)
-        inner = path / source.base_folder if source else path  # as in a torchvision root
-        return load_images(inner if inner.is_dir() else path, stored)
-    if source:
-        return _read_official(config.dataset, _cache(), stored, download=True)
-    return _shapes(stored)
+        return load_images(folder if folder.is_dir() else config.data, size)
+    with contextlib.suppress(ValueError):
+        return load_images(folder, size)
+    _say(f"downloading {source.url} to {str(_cache())!r}")
+    patience = socket.getdefaulttimeout()
+    try:
+        socket.setdefaulttimeout(20)  # torchvision sets none, and tries a download twice
+        fetch = torchvision.datasets.utils.download_and_extract_archive
+        fetch(source.url, _cache(), filename=source.filename, md5=source.tgz_md5)
+    except Exception as error:  # from the network, the archive or its checksum
+        remedy = f"fetch {source.url} by hand, and add --dataset {config.dataset} --data FILE"
+        raise ValueError(f"the download failed ({type(error).__name__}); {remedy}") from error
+    finally:
+        socket.setdefaulttimeout(patience)
+    return load_images(folder, size)
+
+
+# Which run a folder holds -------------------------------------------------------------------------
+
+_RELEASED = "fe752a7b6882"  # what _SOURCE is, unless this file has been edited
+_SOURCE = _digest(re.sub(rf"#.*|\s|{_RELEASED}", "", Path(__file__).read_text("utf-8")))[:12]
+
+
+def provenance(**functions: Any) -> dict[str, str]:
+    """The code besides the released module that decides a run: an edit, and the given functions."""
+    code = {"edit of the module": _SOURCE} if _SOURCE != _RELEASED else {}
+    return code | {role: f"{_name(f)} {_fingerprint(f)}" for role, f in functions.items() if f}
+
+
+def _fingerprint(function: Any) -> str:
+    """A digest of a function's code and of all that it refers to, short of installed packages."""
+    digest, seen, stack = hashlib.sha256(), {}, [function]
+    while stack:
+        if isinstance(x := stack.pop(), Tensor):
+            digest.update(x.flatten().contiguous().view(torch.uint8).numpy(force=True).data)
+        elif isinstance(x, str | bytes | numbers.Number | set | frozenset | None):
+            digest.update(
+                repr(sorted(map(repr, x)) if isinstance(x, set | frozenset) else x).encode()
+            )
+        elif id(x) not in seen:
+            seen[id(x)] = x  # kept alive, so that no other object gets its id
+            stack += _referents(x)
+    return digest.hexdigest()[:8]
+
+
+def _referents(x: Any) -> list[Any]:
+    if isinstance(x, list | tuple | dict):
+        return [*x.items()] if isinstance(x, dict) else [*x]
+    if isinstance(x, CodeType):
+        return [x.co_code, x.co_consts, x.co_names]
+    if isinstance(x, FunctionType | type | ModuleType):
+        home = x.__name__ if isinstance(x, ModuleType) else x.__module__ or ""
+        file = getattr(sys.modules.get(home), "__file__", None) or ""
+        own = not (
+            home.split(".")[0] in {*sys.stdlib_module_names, __name__} or "-packages" in file
+        )
+        if isinstance(x, ModuleType):
+            return [Path(file).read_bytes() if own and os.path.isfile(file) else home]
+        if isinstance(x, type):
+            return [*vars(x).values(), *x.__bases__] if own else [x.__name__]
+        codes = [x.__code__]
+        for code in codes:  # it grows, by the functions and comprehensions inside
+            codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+        names = [x.__globals__.get(name) for code in codes for name in code.co_names if own]
+        cells = [cell.cell_contents for cell in x.__closure__ or ()]
+        return [x.__code__, x.__defaults__, x.__kwdefaults__, names, cells]
+    with contextlib.suppress(Exception):  # a file or a lock has no value to tell
+        return [type(x), *x.__reduce_ex__(2)[1:3]]
+    return []
+
+
+def _saved_files(config: Config, identity: dict[str, Any], after_step: Any) -> dict[str, Any]:
+    """What the run's folder holds already, if it is this run, or this run with fewer epochs."""
+    paths = [config.folder / name for name in RUN_FILES]
+    saved = {path.name: _load(path, "config", "data_checksum") for path in paths if path.exists()}
+
+    def refuse_if(fault: object, what: str) -> None:
+        _require(not fault, f"{str(config.folder)!r} holds a run {what}; choose another --out")
+
+    def changes(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
+        names = [k for k in ours | theirs if theirs.get(k) != ours.get(k) and k != "epochs"]
+        return ", ".join(f"{k} was {theirs.get(k)}, not {ours.get(k)}" for k in names)
+
+    for name, file in saved.items():
+        theirs = Config(**file["config"]).settings
+        refuse_if(other := changes(theirs, config.settings), f"with other settings ({other})")
+        other = changes(file.get("code", {}), identity["code"])
+        refuse_if(other, f"that other code made ({other})")
+        other = changes(
+            {k: file.get(k, identity[k]) for k in ("classes", "images")},
+            {k: identity[k] for k in ("classes", "images")},
+        )
+        refuse_if(other, f"on other images ({other})")
+        refuse_if(file["data_checksum"] != identity["data_checksum"], "on other images or labels")
+        stopped = file.get("stopped") or file.get("stopped_early")
+        refuse_if((stopped or file.get("steered")) and not after_step, "that after_step steered")
+        if (epochs := theirs["epochs"]) == config.epochs:
+            refuse_if(after_step and name == "result.json", "that has no steps left for after_step")
+            continue
+        done = len(file["history"]) if name == "checkpoint.pt" else epochs
+        refuse_if(config.schedule != "fixed", f"of {epochs} epochs, a length that its cosine fixes")
+        refuse_if(done > config.epochs, "that has trained for longer")
+        refuse_if(stopped, "that after_step ended early")
+    return saved
 
 
 # Runs: pretrain, checkpoint, resume and score -----------------------------------------------------
 
-SCORES = (
-    "accuracy",
-    "cached_accuracy",
-    "knn_accuracy",
-    "untrained_knn_accuracy",
-    "validation_accuracy",
-)
+SCORES = tuple(f"{k}accuracy" for k in ("", "cached_", "knn_", "untrained_knn_", "validation_"))
 COLLAPSED = 0.05  # a spread below this is reported as a collapse
 
 
@@ -2110,70 +2179,81 @@ class Step:
     views: Tensor
     triplets: Tensor
     alpha: Tensor
-
-
-AfterStep = Callable[[Step], bool | None]  # True ends the training
+    history: list[dict[str, Any]]  # of the epochs before this one
 
 
 def run(
     config: Config,
     *,
+    rule: Rule | None = None,
     add_negatives: AddNegatives | None = None,
-    after_step: AfterStep | None = None,
+    after_step: Callable[[Step], object] | None = None,
+    images: Images | None = None,
 ) -> dict[str, Any]:
     """Pretrain and probe, and return what is written to result.json. A second call resumes.
 
-    `add_negatives(encoder, views)` returns k more negatives for each view, as embeddings
-    [2B, k, d]. `after_step(step)` is given a Step, and may return True to end the pretraining.
+    `rule(f, triplets, K)` gives α in place of the method. `add_negatives(encoder, views)` gives k
+    more negatives for each view, as embeddings [2B, k, d]. `after_step(step)` may return True to
+    end the pretraining. `images` saves reading the data set again.
     """
-    config = replace(config)  # checks any field that was set after construction
-    device, folder = _device(config.device), config.folder
-    _require(not add_negatives or config.method not in SVMS, "add_negatives is not for the SVMs")
-    encoder = _new_encoder(config).to(device)
-    if config.method in SVMS and config.exact and config.eta:
+    if (code := provenance(rule=rule, add_negatives=add_negatives)) and not config.out:
+        config = replace(config, out=f"{config.folder}-{_digest(code)[:8]}")
+    device, folder, svm = _device(config.device), config.folder, config.method in SVMS
+    _require(not (add_negatives and (svm or rule)), "add_negatives is not for the SVMs or a rule")
+    encoder = new_encoder(config).to(device)
+    if svm and config.exact and config.eta:
         _require_room(config.n, list(encoder.parameters()), device)
-    data = _dataset(config)
-    pretrain, held_out = _subsets(len(data.train), config)
-    identity: dict[str, Any] = {"config": asdict(config), "data_checksum": data.checksum()}
-    if result := _finished(_saved_files(config, identity), config):
-        _say("this run has finished already")
+    data = images or load_dataset(config)
+    pretrain, held_out = subsets(len(data.train), config)
+    counts = {"pretrain": len(pretrain), "train": len(data.train), "test": len(data.test)}
+    identity: dict[str, Any] = {"config": asdict(config), "code": code}
+    identity |= {"data_checksum": data.checksum(), "classes": data.classes, "images": counts}
+    result = _saved_files(config, identity, after_step).get("result.json")
+    if result and result["config"]["epochs"] == config.epochs:
+        _say(f"this run has finished already, in {str(folder)!r}")
         return result
 
-    folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder), _isolated(device):
-        saved = _saved_files(config, identity)  # again, now that no other run can change them
-        for left in folder.glob(".*.partial"):
-            left.unlink()
-        _announce(config, data, len(pretrain), device)
+        saved = _saved_files(config, identity, after_step)  # now that no other run can change them
+        for name in saved.keys() - {"checkpoint.pt"}:  # a shorter run's files move aside together
+            if (epochs := saved[name]["config"]["epochs"]) != config.epochs:
+                os.renames(folder / name, folder / f"epochs-{epochs}" / name)
+        _announce(config, identity, device)
         data = data.to(device)
-        state = saved.get("checkpoint.pt", {"history": [], "stopped": False}) | identity
-        if config.method != "none":
-            _pretrain(encoder, data.train, pretrain, config, state, add_negatives, after_step)
-        weights = identity | {"encoder": encoder.state_dict()}
-        if "result.json" not in saved:  # a shorter run's files stand until this one has ended
-            _save(folder / "encoder.pt", weights)
-        start, scores = time.monotonic(), {}
+        state = {"history": [], "stopped": False, "steered": False}
+        state |= saved.get("checkpoint.pt", {}) | identity
+        if rule or config.method != "none":
+            step = partial(train_step, config=config, rule=rule, add_negatives=add_negatives)
+            _pretrain(encoder, data.train, pretrain, config, state, step, after_step)
+        identity["steered"] = state["steered"]
+        _save(folder / "encoder.pt", identity | {"encoder": encoder.state_dict()})
+        start, seconds = time.monotonic(), sum(entry["seconds"] for entry in state["history"])
+        result = identity | dict.fromkeys(SCORES) | environment(device)
         if len(data.test):
             options = {k: getattr(config, k) for k in ("probe", "probe_epochs", "seed")}
-            options |= {"batch_size": 2 * config.batch_size, "held_out": held_out}
-            scores = evaluate(encoder.features, data, **options)
-            scores.setdefault("cached_accuracy", scores["accuracy"])
-            before = evaluate(_new_encoder(config).to(device).features, data, probe="cached")
-            scores["untrained_knn_accuracy"] = before["knn_accuracy"]
-        train_seconds = sum(entry["seconds"] for entry in state["history"])
-        result = identity | dict.fromkeys(SCORES) | scores | _environment(device)
-        result |= {
-            "seconds": train_seconds + time.monotonic() - start,
-            "train_seconds": train_seconds,
-            "stopped_early": state["stopped"],
-            "images": {"pretrain": len(pretrain), "train": len(data.train), "test": len(data.test)},
-            "classes": data.classes,
-            "history": state["history"],
-        }
-        if "result.json" in saved:
-            _save(folder / "encoder.pt", weights)
+            score = partial(evaluate, images=data, batch_size=2 * config.batch_size)
+            scores = score(encoder.features, held_out=held_out, **options)
+            untrained = score(new_encoder(config).to(device).features, probe_epochs=1)
+            result |= {"cached_accuracy": scores["accuracy"]} | scores
+            result["untrained_knn_accuracy"] = untrained["knn_accuracy"]
+        result |= {"seconds": seconds + time.monotonic() - start, "train_seconds": seconds}
+        result |= {"stopped_early": state["stopped"], "history": state["history"]}
         _save(folder / "result.json", result)
         return _load(folder / "result.json")
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Have `folder` to this process alone. The system lifts the lock if the process is killed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise ValueError(f"another run is using {str(folder)!r}; choose another --out") from None
+    with lock:
+        for left in folder.glob(".*.partial"):
+            left.unlink()
+        yield
 
 
 def _pretrain(
@@ -2182,8 +2262,8 @@ def _pretrain(
     subset: Tensor,
     config: Config,
     state: dict[str, Any],
-    add_negatives: AddNegatives | None,
-    after_step: AfterStep | None,
+    step: Callable[..., tuple[Tensor, Log]],
+    after_step: Callable[[Step], object] | None,
 ) -> None:
     """Continue the run in `state`, which is updated and checkpointed after each epoch."""
     optimiser = torch.optim.SGD(
@@ -2194,31 +2274,46 @@ def _pretrain(
         encoder.load_state_dict(state["encoder"])
         optimiser.load_state_dict(state["optimiser"])
         _say(f"resuming after epoch {len(history)}")
-    bar = _progress(None, "training", initial=len(history) * steps, total=config.epochs * steps)
-    with bar:
-        while (epoch := len(history)) < config.epochs and not state["stopped"]:
-            label, logs = f"epoch {epoch + 1}/{config.epochs}", []
-            start, earlier = time.monotonic(), sum(past["seconds"] for past in history)
-            batches = _train_epoch(encoder, optimiser, images, subset, config, epoch, add_negatives)
-            try:
-                for *batch, log in batches:
-                    logs.append(log)
-                    bar.update()
-                    now = time.monotonic()
-                    step = Step(encoder, epoch * steps + len(logs), earlier + now - start, *batch)
-                    state["stopped"] = bool(after_step and after_step(step))
+    while (epoch := len(history)) < config.epochs and not state["stopped"]:
+        label, logs = f"epoch {epoch + 1}/{config.epochs}", []
+        start, earlier = time.monotonic(), sum(past["seconds"] for past in history)
+        optimiser.param_groups[0]["lr"] = lr = _learning_rate(config, epoch)
+        try:
+            for views, rows in _progress(_batches(images, subset, config, epoch), label, steps):
+                optimiser.zero_grad()
+                alpha, log = step(encoder.train(), views, rows)
+                optimiser.step()
+                logs.append(log)
+                if after_step:
+                    now, number = time.monotonic(), epoch * steps + len(logs)
+                    seconds = earlier + now - start
+                    _show(
+                        after_step,
+                        Step(encoder, number, seconds, views, rows, alpha, history),
+                        state,
+                    )
                     start += time.monotonic() - now
-                    if state["stopped"]:
-                        break
-                entry = {"epoch": epoch + 1, "lr": _learning_rate(config, epoch)} | _summarise(logs)
-                _to_host(torch.stack([t.sum() for t in encoder.state_dict().values()]), "ω")
-            except _NotFinite as error:
-                message = f"the loss stopped being finite in {label}; start again with a lower --lr"
-                raise _NotFinite(message) from error
-            history.append(entry | {"seconds": time.monotonic() - start})
-            state |= {"encoder": encoder.state_dict(), "optimiser": optimiser.state_dict()}
-            _save(config.folder / "checkpoint.pt", state)
-            _report(label, history[-1])
+                if state["stopped"]:
+                    break
+            entry = {"epoch": epoch + 1, "lr": lr} | _summarise(logs)
+            _to_host(torch.stack([t.sum() for t in encoder.state_dict().values()]), "ω")
+        except Diverged as error:
+            message = f"the loss stopped being finite in {label}; start again with a lower --lr"
+            raise Diverged(message) from error
+        history.append(entry | {"seconds": time.monotonic() - start})
+        state |= {"encoder": encoder.state_dict(), "optimiser": optimiser.state_dict()}
+        state["steered"] = bool(state["steered"])
+        _save(config.folder / "checkpoint.pt", state)
+        _report(label, history[-1])
+
+
+def _show(after_step: Callable[[Step], object], step: Step, state: dict[str, Any]) -> None:
+    """Call the hook, and note whether it has ended the run or changed the encoder."""
+    held = [*step.encoder.parameters(), *step.encoder.buffers()]
+    before, answer = torch.cat([t.detach().flatten() for t in held]), after_step(step)
+    state["steered"] |= (before != torch.cat([t.detach().flatten() for t in held])).any()
+    boolean = isinstance(answer, bool | np.bool_) or getattr(answer, "dtype", 0) is torch.bool
+    state["stopped"] = boolean and bool(answer)
 
 
 def _summarise(logs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -2243,63 +2338,31 @@ def _report(label: str, entry: dict[str, Any]) -> None:
         _say("warning: the embedding has collapsed to one point; try a lower --lr, or --centre")
 
 
-def _announce(config: Config, data: Images, pretrain: int, device: torch.device) -> None:
-    classes = f"{len(data.classes)} classes: {_quoted(data.classes, 20)}"
-    _say(classes if data.classes else "no classes")
-    _say(f"{len(data.train)} training images and {len(data.test)} test; pretraining on {pretrain}")
-    _say(f"{config.method}, {config.triplets} triplets, on {device}, in {str(config.folder)!r}")
+def _announce(config: Config, identity: dict[str, Any], device: torch.device) -> None:
+    classes, method = identity["classes"], identity["code"].get("rule", config.method)
+    _say(f"{len(classes)} classes: {_quoted(classes, 20)}" if classes else "no classes")
+    _say(
+        "{train} training images and {test} test; pretraining on {pretrain}".format(
+            **identity["images"]
+        )
+    )
+    _say(f"{method}, {config.triplets} triplets, on {device}, in {str(config.folder)!r}")
     if device.type == "cpu" and config.width >= 32:
         _say("note: without a GPU this can take a day or more; --quick takes minutes")
 
 
 def load_encoder(path: PathLike) -> Encoder:
-    """The trained encoder in a run's folder, on the CPU and in eval mode."""
+    """The latest encoder in a run's folder, or that of one file, on the CPU and in eval mode."""
     path = Path(path).expanduser()
-    if (path / "checkpoint.pt").exists() and not (path / "encoder.pt").exists():
-        _say(f"note: the run in {str(path)!r} is unfinished; this is its latest checkpoint")
-        path = path / "checkpoint.pt"
-    path = path / "encoder.pt" if path.is_dir() else path
-    _require(path.is_file(), f"{str(path)!r} does not exist; give the folder of a run")
-    saved = _load(path, "config", "encoder")
-    encoder = _new_encoder(Config(**saved["config"]))
+    found = [p for p in (path / "checkpoint.pt", path / "encoder.pt", path) if p.is_file()]
+    _require(found, f"{str(path)!r} holds no encoder; give the folder of a run")
+    saved = _load(found[0], "config", "encoder")
+    config = Config(**saved["config"])
+    if not saved.get("stopped", True) and (done := len(saved["history"])) < config.epochs:
+        _say(f"note: the run in {str(path)!r} is unfinished; these weights are from epoch {done}")
+    encoder = new_encoder(config)
     encoder.load_state_dict(saved["encoder"])
     return encoder.eval()
-
-
-def _new_encoder(config: Config) -> Encoder:
-    """The encoder that a run with these settings starts from."""
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(_seed(config.seed, 0))
-        return Encoder(config)
-
-
-def _saved_files(config: Config, identity: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """What the run's folder holds already, if it is this run, or this run with fewer epochs."""
-    paths = [config.folder / name for name in RUN_FILES]
-    saved = {path.name: _load(path, *identity) for path in paths if path.exists()}
-    holds, remedy = f"{str(config.folder)!r} holds a run", "choose another --out"
-    for file in saved.values():
-        theirs = Config(**file["config"]).settings
-        changed = {k: f"{k} was {v}" for k, v in theirs.items() if v != config.settings[k]}
-        other = f"{holds} with other settings ({', '.join(changed.values())})"
-        _require(changed.keys() <= {"epochs"}, f"{other}; {remedy}")
-        _require(
-            file["data_checksum"] == identity["data_checksum"],
-            f"{holds} on other images, or on these as an earlier release misread them, so it "
-            f"cannot resume (load_encoder still opens it); {remedy}",
-        )
-        if changed and not _finished(saved, config):
-            done = len(file["history"]) if "history" in file else theirs["epochs"]
-            cosine = "under a cosine every epoch's rate depends on the length, so that is fixed"
-            _require(config.schedule == "fixed", f"{other}, and {cosine}; {remedy}")
-            _require(done <= config.epochs, f"{other}, which has trained for longer; {remedy}")
-            _require(not file.get("stopped"), f"{other}, which after_step ended early; {remedy}")
-    return saved
-
-
-def _finished(saved: dict[str, dict[str, Any]], config: Config) -> dict[str, Any] | None:
-    result = saved.get("result.json")
-    return result if result and result["config"]["epochs"] == config.epochs else None
 
 
 def _device(name: str) -> torch.device:
@@ -2310,21 +2373,19 @@ def _device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def _subsets(count: int, config: Config) -> tuple[Tensor, Tensor]:
+def subsets(count: int, config: Config) -> tuple[Tensor, Tensor]:
     """The training images to pretrain on, and those held out. Neither depends on the seed."""
     order = torch.from_numpy(np.random.RandomState(0).permutation(count))
     kept = count - math.ceil(config.holdout * count)
     pretrain = order[: min(round(config.fraction * count), kept)]
     _require(kept >= 2, f"only {kept} training images are left; add images or lower --holdout")
-    _require(
-        len(pretrain) >= config.batch_size or config.method == "none",
-        f"{len(pretrain)} pretraining images cannot fill a batch of {config.batch_size}; "
-        "lower --batch-size, or add images",
-    )
+    fills = len(pretrain) >= config.batch_size or config.method == "none"
+    cause = f"{len(pretrain)} pretraining images cannot fill a batch of {config.batch_size}"
+    _require(fills, f"{cause}; lower --batch-size, or add images")
     return pretrain, order[kept:]
 
 
-def _environment(device: torch.device) -> dict[str, Any]:
+def environment(device: torch.device) -> dict[str, Any]:
     versions = {m.__name__: str(m.__version__) for m in (torch, torchvision, np, scipy)}
     versions |= {"ocsvm_contrastive": __version__, "python": platform.python_version()}
     if "cvxopt" in sys.modules:
@@ -2337,16 +2398,17 @@ def _environment(device: torch.device) -> dict[str, Any]:
 # The command line ---------------------------------------------------------------------------------
 
 
-class _Parser(argparse.ArgumentParser):
-    """One flag for each field of Config. Flags that are not given stay out of the result."""
+class Parser(argparse.ArgumentParser):
+    """A flag for each field of Config, or for those named. One not given is left out."""
 
-    def __init__(self, description: str) -> None:
+    def __init__(self, description: str, names: Iterable[str] = Config.__annotations__) -> None:
         super().__init__(description=description, allow_abbrev=False)
-        for f in fields(Config):
+        for f in (f for f in fields(Config) if f.name in names):
             text, valid = f.metadata["help"], f.metadata["valid"]
             text += f": {', '.join(valid)}" if isinstance(valid, tuple) else ""
-            if f.default is not None:
-                text += f" (default: {'off' if f.default is False else f.default})"
+            cases = DEFAULTS.get(f.name, {"": "off" if f.default is False else f.default})
+            listed = "; ".join(f"{when} {x}".strip() for when, x in cases.items() if x is not None)
+            text += f" (default: {listed})" if listed else ""
             kind: dict[str, Any] = {"type": f.type if f.type in (int, float) else str}
             kind = {"action": "store_true"} if f.type is bool else kind
             flag = "--" + f.name.replace("_", "-")
@@ -2357,7 +2419,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 @contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
+def plain_errors() -> Iterator[None]:
     """End the program with one line, not a traceback, on faults that the user can mend."""
     try:
         yield
@@ -2373,11 +2435,10 @@ def _plain_errors() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with _plain_errors():
-        parser = _Parser("Pretrain a ResNet-18 with the SVM step or a loss, then probe it.")
-        config = Config(**vars(parser.parse_args(argv)))
-        result = run(config)
-        _say(f"results and encoder are in {str(config.folder)!r}")
+    with plain_errors():
+        parser = Parser("Pretrain a ResNet-18 with the SVM step or a loss, then probe it.")
+        result = run(Config(**vars(parser.parse_args(argv))))
+        _say(f"results and encoder are in {str(Config(**result['config']).folder)!r}")
         shown = [f"{key} {result[key]:.2f}%" for key in SCORES if result.get(key) is not None]
         print("  ".join([*shown, f"{result['seconds']:.0f} s"]))
 

@@ -5,12 +5,14 @@ usage() {
     cat <<'TEXT'
 usage: bash reproduce.sh COMMAND [flags]      (COMMAND --help lists its flags)
 
-  quick            the SVMs, two losses and an untrained encoder on generated shapes
+  quick            the paper's comparison in miniature, on generated shapes
   test             the proofs and all other tests
   cifar10, stl10   the paper's table and figures
-  controls         a fair contest, with every method tuned, on CIFAR-10
+  controls         a fair contest, with every method tuned; --rule enters your own
+  triplets RUN     the triplets that the SVM weights most and least, for a finished run
+  fewshot          fine-tuning a pretrained network on a few labelled images
   bench            time, memory and error of the SVM steps
-  agreement        accuracy after training with the fast step and the exact one
+  agreement        the fast step's true error, along a training run
   loading          time and memory of reading images
   overlap, biases, drift   the companion papers' experiments
   docs             rebuild the docs' tables and pictures from studies/results
@@ -23,6 +25,8 @@ case "${1:-}" in
     quick) program=(studies.paper.quick); unset 'needs[4]' ;;
     cifar10 | stl10) program=(studies.paper --dataset "$1") ;;
     controls) program=(studies.paper.controls --dataset cifar10) ;;
+    triplets) program=(studies.paper.triplets) ;;
+    fewshot) program=(studies.paper.fewshot); needs+=(timm pytorch_metric_learning) ;;
     bench) program=(studies.benchmarks.step) ;;
     agreement | loading) program=("studies.benchmarks.$1") ;;
     overlap | biases | drift) program=("studies.companions.$1") ;;

@@ -13,12 +13,13 @@ from matplotlib.figure import Figure
 from studies import flags, records, report
 from studies.benchmarks import agreement, loading, step
 from studies.companions import biases, drift, overlap
-from studies.paper import controls, table
+from studies.paper import controls, fewshot, quick, table
 
 ROOT = Path(__file__).resolve().parent.parent
 PARTS: dict[str, Callable[[list[records.Record]], report.Parts]] = {
-    "paper": lambda found: table.parts(records.where(found, epochs=50)),
     "controls": controls.parts,
+    "fewshot": fewshot.parts,
+    "quick": quick.parts,
     "bench": step.parts,
     "agreement": agreement.parts,
     "loading": loading.parts,
@@ -31,7 +32,9 @@ PARTS: dict[str, Callable[[list[records.Record]], report.Parts]] = {
 def everything(root: Path) -> report.Parts:
     found = {study: records.read(root / f"studies/results/{study}.jsonl") for study in PARTS}
     made = {study: PARTS[study](lines) for study, lines in found.items() if lines}
-    made["ten"] = table.parts(records.where(found["paper"], epochs=10))  # for Figure 1
+    cells = records.read(root / "studies/results/paper.jsonl")
+    made |= {k: table.parts(records.where(cells, dataset=k, epochs=50)) for k in table.PAPER}
+    made["ten"] = table.parts(records.where(cells, epochs=10))  # for Figure 1
     return {f"{study}/{name}": part for study in made for name, part in made[study].items()}
 
 

@@ -2,18 +2,19 @@
 
 import functools
 import json
-import os
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 
 import ocsvm_contrastive as oc
 
 Record = dict[str, Any]
 FORMAT_VERSION = 1
+SHIPPED = Path(__file__).parent / "results"
 
 
 @functools.cache
@@ -28,7 +29,7 @@ def commit() -> str:
 
 
 def new(config: dict[str, Any], device: str = "cpu", **scores: Any) -> Record:
-    about = {"commit": commit(), **oc._environment(torch.device(device))}
+    about = {"commit": commit(), **oc.environment(torch.device(device))}
     return json.loads(
         json.dumps({"format_version": FORMAT_VERSION, "config": config} | about | scores)
     )
@@ -47,10 +48,38 @@ def read(path: Path) -> list[Record]:
 
 
 def write(path: Path, found: Iterable[Record]) -> None:
+    with oc.replacing(path) as file:
+        file.write("".join(json.dumps(record) + "\n" for record in found).encode())
+
+
+def put(path: Path, record: Record, key: Callable[[Record], object]) -> None:
+    """Add a line, in place of any with the same key. Processes may share the file."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    partial.write_text("".join(json.dumps(record) + "\n" for record in found), encoding="utf-8")
-    partial.replace(path)
+    with filelock.FileLock(path.with_name(f".{path.name}.lock")):
+        write(path, [*(line for line in read(path) if key(line) != key(record)), record])
+
+
+def identity(record: Record) -> dict[str, Any]:
+    """All that decides a run: its settings, its images, and any code besides the module's."""
+    images = {"images": record["data_checksum"][:8]} if "data_checksum" in record else {}
+    return record["config"] | images | record.get("code", {})
+
+
+def comparable(found: Iterable[Record], row: Collection[str], free: Collection[str]) -> list[Any]:
+    """Tables, as (what its runs share, those runs).
+
+    The settings in `row` name a row, and those in `free` may differ between rows. A row's runs
+    differ in nothing but the seed.
+    """
+    tables: dict[str, tuple[dict[str, Any], list[Record]]] = {}
+    firsts: dict[str, dict[str, Any]] = {}
+    for record in found:
+        own = dict(sorted(identity(record).items()))
+        shared = {k: v for k, v in own.items() if k not in {*row, *free, "seed"}}
+        first = firsts.setdefault(json.dumps([shared, [own.get(k) for k in row]]), own)
+        shared |= {k: own.get(k) for k in free if own.get(k) != first.get(k)}
+        tables.setdefault(json.dumps(shared), (shared, []))[1].append(record)
+    return [*tables.values()]
 
 
 def where(found: Iterable[Record], **settings: Any) -> list[Record]:

@@ -1,13 +1,14 @@
 """Tables and pictures, made the same way by every study from its records alone."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from studies import records
 from studies.records import Record
 
 NOT_RUN = "not run"
@@ -31,6 +32,38 @@ def spread(values: Iterable[float], digits: int = 1) -> str:
     if len(x) < 2:
         return f"{x[0]:.{digits}f}" if x else NOT_RUN
     return f"{np.mean(x):.{digits}f} ± {np.std(x, ddof=1):.{digits}f}"
+
+
+def accuracy(seeds: list[Record]) -> str:
+    """Of the seeds that have finished, with a count of those that went wrong."""
+    done = [r for r in seeds if r["accuracy"] is not None]
+    notes = [
+        f"{n} {k}" for k in ("collapsed", "diverged") if (n := sum(r.get(k, 0) for r in seeds))
+    ]
+    mean = [spread(r["accuracy"] for r in done)] if done or not seeds else []
+    return ", ".join(mean + notes) or "unfinished"
+
+
+def separately(
+    parts: Callable[[list[Record]], Parts],
+    found: list[Record],
+    row: Sequence[str] = (),
+    free: Sequence[str] = (),
+) -> Parts:
+    """A report for each set of comparable runs. If there are several, each says what it is."""
+    tables, page = records.comparable(found, row, free), Parts()
+    if len(tables) < 2:
+        return parts(found)
+    for i, (shared, lines) in enumerate(tables):
+        own = [k for k in shared if any(other.get(k) != shared[k] for other, _ in tables)]
+        caption = "With " + (", ".join(f"{k} {shared[k]}" for k in own) or "the first settings")
+        for name, part in parts(lines).items():
+            if isinstance(part, str):
+                page[name] = f"{page.get(name, '')}\n\n{caption}:\n\n{part}".strip()
+            else:
+                part.suptitle(caption, fontsize="small")
+                page[f"{name}-{i + 1}" if name in page else name] = part
+    return page
 
 
 def exponent(x: Sequence[float], y: Sequence[float]) -> float:

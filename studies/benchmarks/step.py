@@ -5,10 +5,8 @@ with DCL steps, so that a ratio holds even where the machine's speed drifts.
 """
 
 import copy
-import cProfile
 import importlib.util
 import multiprocessing
-import pstats
 import resource
 import statistics
 import sys
@@ -95,28 +93,31 @@ def peak_mib(device: torch.device) -> float:
     return (torch.cuda.max_memory_allocated(device) if device.type == "cuda" else host) / 2**20
 
 
-def solver_share(step: Callable[[], object]) -> float:
-    """The share of a step that the solver spends on the host, outside its products with K."""
-    with cProfile.Profile() as profile:
-        step()
-    stats: Any = pstats.Stats(profile)
-    spent = {name: row[3] for (file, _, name), row in stats.stats.items() if file == oc.__file__}
-    return (spent["_solve_matrix_free"] + spent["_output_kernel"] - spent["K"]) / stats.total_tt
+class Traffic(torch.overrides.TorchFunctionMode):
+    """Counts the calls that would wait for a GPU, and the time that is spent in torch at all."""
+
+    READS = {"item", "tolist", "numpy", "cpu", "equal", "unique", "nonzero", "__array__"}
+    READS |= {"__bool__", "__float__", "__int__", "__index__"}
+    reads, seconds = 0, 0.0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        start, result = time.perf_counter(), func(*args, **kwargs or {})
+        self.reads += getattr(func, "__name__", "") in self.READS
+        self.seconds += time.perf_counter() - start
+        return result
 
 
 def measure(way: str, config: oc.Config, problem: Path, seconds: float) -> dict[str, Any]:
     """Repeat one way's step for about `seconds`, and leave its Δ beside the problem's file."""
     device = torch.device(config.device)
     model, views, triplets = torch.load(problem, device, weights_only=False)
-    if device.type == "cuda":  # as in training, and for every way alike
-        torch.backends.cuda.matmul.fp32_precision = "tf32"
     plain, everything = copy.deepcopy(model), oc.sample_triplets(config.batch_size, device=device)
 
     def timed(way: str, model: nn.Module, triplets: Tensor) -> tuple[float, Solved]:
         model.zero_grad()
         start = time.perf_counter()
         solution = WAYS[way](model, views, triplets)
-        views[0, 0, 0, 0].item()  # waits for a GPU
+        torch.get_device_module(device).synchronize()
         return time.perf_counter() - start, solution
 
     small = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Flatten()).to(device)
@@ -134,12 +135,12 @@ def measure(way: str, config: oc.Config, problem: Path, seconds: float) -> dict[
     row["dcl_seconds"] = statistics.median(floors)
     if solution:
         eta = OURS["eta"] if way.startswith("anchor-svm") else 1
-        row |= {
-            "products": solution.products,
-            "bound": (solution.gap / eta) ** 0.5 / solution.step_norm,
-        }
-    if way == "anchor-svm":
-        row["solver_share"] = solver_share(lambda: timed(way, model, triplets))
+        bound = (solution.gap / eta) ** 0.5 / solution.step_norm
+        row |= {"products": solution.products, "bound": bound}
+    if way in ("anchor-svm", "loose"):
+        with Traffic() as traffic:
+            whole = timed(way, model, triplets)[0]
+        row |= {"reads": traffic.reads, "solver_share": 1 - traffic.seconds / whole}
     return row
 
 
@@ -178,7 +179,7 @@ def trained(method: str, steps: float, shared: dict[str, Any]) -> oc.Encoder:
 
     with tempfile.TemporaryDirectory() as out:
         config = oc.Config(method=method, out=out, **shared)
-        epoch = round(config.fraction * len(oc._dataset(config).train)) // config.batch_size
+        epoch = round(config.fraction * len(oc.load_dataset(config).train)) // config.batch_size
         try:
             oc.run(config, after_step=watch)
         except Enough as enough:
@@ -190,7 +191,7 @@ def encoders(args: Any, shared: dict[str, Any]) -> Iterator[tuple[str, nn.Module
     if args.encoder:
         yield "given", oc.load_encoder(args.encoder).train()
         return
-    yield "fresh", oc._new_encoder(oc.Config(method="dcl", **shared))
+    yield "fresh", oc.new_encoder(oc.Config(method="dcl", **shared))
     if args.train_steps:
         yield "after DCL", trained("dcl", args.train_steps, shared)
     if args.own_steps:
@@ -214,11 +215,11 @@ def parts(found: list[Record]) -> report.Parts:
                 f"{r['seconds'] / r['dcl_seconds']:.2f}",
                 f"{loop[0]['seconds'] / r['seconds']:.1f}" if loop else "",
                 f"{r['MiB'] / max(dcl['MiB'], 1):.2f}",
-                r.get("products") or "",
+                *(r.get(k) or "" for k in ("products", "reads")),
                 *(f"{r[k]:.1%}" if k in r else "" for k in ("error", "bound", "solver_share")),
             ]
         header = ["Encoder", "n", "Way", "Seconds", "× DCL", "Speed-up", "Memory × DCL"]
-        header += ["Products", "Error", "Certified", "Solver's share"]
+        header += ["Products", "Reads", "Error", "Certified", "Outside torch"]
         page[f"width-{width}"] = report.table(header, rows) + "\n\n" + report.hardware(lines)
     return page
 
@@ -241,9 +242,9 @@ def main(argv: list[str] | None = None) -> None:
     if shared.get("device", "auto") == "auto":
         shared["device"] = "cuda" if torch.cuda.is_available() else "cpu"
     config = oc.Config(method="dcl", **shared)
-    images, B = oc._dataset(config).train, config.batch_size
+    images, B = oc.load_dataset(config).train, config.batch_size
     torch.manual_seed(0)
-    views = oc._augment(images[torch.randperm(len(images))[:B].repeat(2)], config.size)
+    views = oc.augment(images[torch.randperm(len(images))[:B].repeat(2)], config.size)
     problems = {n: oc.sample_triplets(B, oc.Config(triplets=n, **shared).n) for n in args.sizes}
     settings = {k: getattr(config, k) for k in ("dataset", "width", "stem_stride", "batch_size")}
     found = []

@@ -167,14 +167,14 @@ def sources(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     """Train the small ResNet to tell which image a view came from, and score it on new views."""
     config = common.small(args, True, seed=seed)
     count, steps = (8, 4) if args.tiny else (args.sources, 4 * args.sources)
-    images, encoder = oc._dataset(config).train, oc.Encoder(config)
+    images, encoder = oc.load_dataset(config).train, oc.Encoder(config)
     images = images[torch.randperm(len(images))[:count]]
     linear = nn.Linear(8 * config.width, count)
     optimiser = torch.optim.Adam([*encoder.backbone.parameters(), *linear.parameters()])
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, steps)
 
     def logits(index: Tensor) -> Tensor:
-        return linear(encoder.features(oc._augment(images[index], config.size)))
+        return linear(encoder.features(oc.augment(images[index], config.size)))
 
     def loss() -> Tensor:
         return F.cross_entropy(logits(index := torch.randint(count, [128])), index)
@@ -205,7 +205,7 @@ EXPERIMENTS = {
         lambda args, seed: {"spectral": descent(seed, args.tiny)}, bound_parts
     ),
     "minimisers": common.Experiment(minimisers, minimisers_parts),
-    "sources": common.Experiment(sources, sources_parts),
+    "sources": common.Experiment(sources, sources_parts, ("data", "sources")),
 }
 parts = partial(common.parts, EXPERIMENTS)
 

@@ -1,6 +1,7 @@
 """What the three companion studies share: their flags, and small runs on toys and on images."""
 
 import argparse
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -12,34 +13,27 @@ from tqdm import trange
 
 import ocsvm_contrastive as oc
 from studies import flags, records, report
-from studies.paper.grid import SMALL
+from studies.grid import SMALL
 from studies.records import Record
 
 
 class Experiment(NamedTuple):
     measure: Callable[[argparse.Namespace, int], dict[str, Any]]  # for one seed
     parts: Callable[[list[Record]], report.Parts]  # from all its seeds
+    reads: tuple[str, ...] = ()  # the flags that decide its result
 
 
 def parser(text: str) -> flags.Parser:
-    made = flags.Parser(text, ["data", "seed"])
-    made.seeds(3)
+    made = flags.Parser(text, ["data", "seed"], seeds=3)
     made.add_argument("--tiny", action="store_true", help="a check of the code, on shapes")
     return made
-
-
-def options(parser: flags.Parser, argv: list[str] | None) -> argparse.Namespace:
-    args = parser.read(argv, "runs/companions")
-    first = args.base.get("seed", 0)
-    args.seeds, args.data = range(first, first + args.seeds), args.base.get("data")
-    return args
 
 
 def parts(experiments: dict[str, Experiment], found: list[Record]) -> report.Parts:
     page: report.Parts = {}
     for name, experiment in experiments.items():
         if lines := records.where(found, experiment=name):
-            page |= experiment.parts(lines)
+            page |= report.separately(experiment.parts, lines)
     return page
 
 
@@ -48,15 +42,25 @@ def conduct(
 ) -> None:
     """Write a line for each experiment and seed as it ends, in place of any earlier one."""
     parser.add_argument("--only", nargs="+", choices=experiments, default=[*experiments])
-    args = options(parser, argv)
-    path = args.out / f"{study}.jsonl"
-    for seed in args.seeds:
+    args = parser.read(argv, "runs/companions")
+    path, first, args.data = (
+        args.out / f"{study}.jsonl",
+        args.base.get("seed", 0),
+        args.base.get("data"),
+    )
+    for seed in range(first, first + args.seeds):
         for name in args.only:
-            config = {"experiment": name, "seed": seed, "tiny": args.tiny}
+            config, reads = (
+                {"experiment": name, "seed": seed, "tiny": args.tiny},
+                experiments[name].reads,
+            )
+            config |= {flag: getattr(args, flag) for flag in reads if flag != "data"}
+            about: dict[str, Any] = {"code": oc.provenance()}
+            if "data" in reads:
+                about["data_checksum"] = oc.load_dataset(small(args, True)).checksum()
             torch.manual_seed(seed)
             if scores := experiments[name].measure(args, seed):
-                others = [line for line in records.read(path) if line["config"] != config]
-                records.write(path, [*others, records.new(config, **scores)])
+                records.put(path, records.new(config, **about, **scores), key=records.identity)
     found = records.where(records.read(path), tiny=args.tiny)
     report.publish(args.out / study, parts(experiments, found))
 
@@ -66,15 +70,14 @@ def small(args: argparse.Namespace, real: bool, **settings: Any) -> oc.Config:
     if args.tiny:
         settings |= {"width": 2, "size": 8, "epochs": 1, "fraction": 1 / 32, "probe_epochs": 1}
     elif real:
-        settings |= SMALL | {"dataset": "cifar10", "data": args.data}
+        settings |= SMALL | {
+            "dataset": "cifar10",
+            "data": args.data,
+            "probe": "cached",
+            "holdout": 0.1,
+        }
     config = oc.Config(quick=args.tiny or not real, device="cpu", **settings)
-    config.out = str(args.out / "runs" / config.folder.name)
-    return config
-
-
-def untrained(config: oc.Config) -> oc.Encoder:
-    """The encoder that a run with these settings starts from."""
-    return oc._new_encoder(config)
+    return dataclasses.replace(config, out=args.out / "runs" / config.folder.name)
 
 
 class Normalise(nn.Module):
@@ -102,5 +105,5 @@ def descend(
 def probe(z: Tensor, labels: Tensor) -> float:
     """Percent accuracy of the module's linear probe on the last fifth, fitted on the rest."""
     z, cut = (z - z.mean(0)) / z.std(0).clamp(min=1e-8), len(z) * 4 // 5
-    predicted = oc._linear_probe(lambda i: z[i], labels[:cut], z[cut:], 0.1, epochs=20)
+    predicted = oc.linear_probe(lambda i: z[i], labels[:cut], z[cut:], 0.1, epochs=20)
     return 100 * float((predicted == labels[cut:]).float().mean())

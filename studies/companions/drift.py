@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import dataclasses
 import math
 import tempfile
 from typing import Any
@@ -111,8 +112,8 @@ def resnet(args: argparse.Namespace, seed: int) -> dict[int, dict[str, float]]:
     """Follow the kernel of 20 fixed triplets of test images through an SVM run on shapes."""
     config = common.small(args, False, seed=seed, exact=True, epochs=1)
     torch.manual_seed(seed)
-    encoder, B = common.untrained(config), config.batch_size
-    views = oc._augment(oc._dataset(config).test[:B].repeat(2, 1, 1, 1), config.size)
+    encoder, B = oc.new_encoder(config), config.batch_size
+    views = oc.augment(oc.load_dataset(config).test[:B].repeat(2, 1, 1, 1), config.size)
     triplets, origin = (
         oc.sample_triplets(B, 20),
         parameters_to_vector(encoder.parameters()).detach(),
@@ -139,16 +140,16 @@ def resnet(args: argparse.Namespace, seed: int) -> dict[int, dict[str, float]]:
                 ),
             }
 
-    with tempfile.TemporaryDirectory() as config.out:  # a finished run would not be watched
-        oc.run(config, after_step=watch)
+    with tempfile.TemporaryDirectory() as out:  # a finished run could not be watched
+        oc.run(dataclasses.replace(config, out=out), after_step=watch)
     return found
 
 
 def measure(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     widths, steps = ([16, 32], 2) if args.tiny else ([16, 64, 256, 1024], 256)
-    images = oc._dataset(common.small(args, True)).train
+    images = oc.load_dataset(common.small(args, True)).train
     torch.manual_seed(seed)
-    views = oc._augment(images[torch.randperm(len(images))[:1000].repeat(2)], 8).flatten(1)
+    views = oc.augment(images[torch.randperm(len(images))[:1000].repeat(2)], 8).flatten(1)
     x = F.normalize(views - views.mean(0))
     return {
         "widths": widths,
@@ -186,7 +187,7 @@ def parts(found: list[Record]) -> report.Parts:
 
 
 def main(argv: list[str] | None = None) -> None:
-    experiments = {"drift": common.Experiment(measure, parts)}
+    experiments = {"drift": common.Experiment(measure, parts, ("data",))}
     common.conduct("drift", experiments, common.parser(__doc__), argv)
 
 

@@ -60,7 +60,7 @@ def sphere_accuracies(x: Tensor, labels: Tensor, r: float, width: int, at: Any) 
 
     def accuracy() -> float:
         z = model(x).detach()
-        predicted = oc._linear_probe(lambda i: z[i], labels, model(test), 1.0, epochs=50)
+        predicted = oc.linear_probe(lambda i: z[i], labels, model(test), 1.0, epochs=50)
         return 100 * float((predicted == test_labels).float().mean())
 
     steps = common.descend(torch.optim.SGD(model.parameters(), 1.0), loss, at[-1])
@@ -155,11 +155,11 @@ def arc(initial: Tensor, final: Tensor, sources: Tensor, k: int) -> float:
 @torch.no_grad()
 def confusion(config: oc.Config, result: dict[str, Any]) -> dict[str, float]:
     """A finished run's accuracy, and its ARC on six views each of 500 training images."""
-    images = oc._dataset(config).train
+    images = oc.load_dataset(config).train
     images, sources = images[:: len(images) // 500][:500], torch.arange(500).repeat(6)
     torch.manual_seed(0)
-    views = oc._augment(images[sources], config.size, config.strength).split(500)
-    encoders = common.untrained(config), oc.load_encoder(config.folder)
+    views = oc.augment(images[sources], config.size, config.strength).split(500)
+    encoders = oc.new_encoder(config), oc.load_encoder(config.folder)
     initial, final = (torch.cat([*map(encoder.eval(), views)]) for encoder in encoders)
     found = {"accuracy": result["accuracy"], "ACR, k = 1": acr(final, sources, 1)}
     return found | {f"ARC, k = {k}": arc(initial, final, sources, k) for k in NEIGHBOURS}
@@ -204,9 +204,9 @@ def ranking(found: list[Record]) -> report.Parts:
 
 EXPERIMENTS = {
     "theory": common.Experiment(theory, theory_parts),
-    "sphere": common.Experiment(sphere, sphere_parts),
-    "strengths": common.Experiment(strengths, ranking),
-    "encoders": common.Experiment(encoders, ranking),
+    "sphere": common.Experiment(sphere, sphere_parts, ("layers",)),
+    "strengths": common.Experiment(strengths, ranking, ("data",)),
+    "encoders": common.Experiment(encoders, ranking, ("data",)),
 }
 parts = partial(common.parts, EXPERIMENTS)
 
@@ -214,7 +214,7 @@ parts = partial(common.parts, EXPERIMENTS)
 def main(argv: list[str] | None = None) -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--layers", type=int, default=WIDTH, help="units in the sphere toy's")
-    parser.add_argument("--encoders", default="runs/cifar10/cells", help="runs for ARC to rank")
+    parser.add_argument("--encoders", default="runs/cifar10-small/cells", help="runs to rank")
     common.conduct("overlap", EXPERIMENTS, parser, argv)
 
 

@@ -1,12 +1,15 @@
 """A fair contest: every method gets six trials on held-out images, and its best gets the seeds."""
 
 import dataclasses
+import runpy
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import ocsvm_contrastive as oc
 from studies import flags, records, report
-from studies.paper.grid import Cell, Grid
-from studies.paper.table import TUNED_DCL, summary
+from studies.grid import TUNED_DCL, Cell, Grid
 from studies.records import Record
 
 RIDGED = {"method": "svm", "triplets": 100, "lr": 0.05, "C": 0.05, "ridge": 0.2}
@@ -23,6 +26,7 @@ STARTS: dict[str, dict[str, Any]] = {  # each contestant's first trial
     "sparsemax-all": {"method": "sparsemax", "triplets": "all", "lr": 0.4},
 }
 WITH_KERNEL = {"no-kernel-100": "ridged-svm-100", "sparsemax-all": "anchor-svm-all"}
+VARIED = ("method", "triplets", "epochs", "C", "eta", "ridge", "eps", "tol", "rule")  # by label
 TRIALS = 6
 Point = tuple[int, int]  # the start's rate × 3^i, and its weight decay × 4^j
 SIDES = [(1, 0), (-1, 0), (0, 1), (0, -1)]
@@ -31,7 +35,7 @@ SIDES = [(1, 0), (-1, 0), (0, 1), (0, -1)]
 def merit(trial: Record) -> float:
     """On held-out images: test accuracy plays no part. A probe can still read something from the
     features under a collapsed embedding, but that must not lead the search, so it scores 0."""
-    return 0 if trial["collapsed"] else trial["validation_accuracy"]
+    return 0 if trial["collapsed"] or trial.get("diverged") else trial["validation_accuracy"]
 
 
 def next_point(scores: dict[Point, float]) -> Point:
@@ -61,78 +65,112 @@ def trials(start: Cell, score: Callable[[Cell], float | None]) -> list[Cell]:
     return cells
 
 
-def parts(found: list[Record]) -> report.Parts:
+def one_contest(found: list[Record]) -> report.Parts:
     contest: list[list[object]] = []
     search = []
-    done = [record for record in found if record["accuracy"] is not None]
-    by_label = records.grouped(done, "label")
-    for label in [*STARTS, *(f"{name}, for as long" for name in WITH_KERNEL), "untrained"]:
-        points = records.grouped(by_label.get(label, []), "lr", "weight_decay")
-        held_out = {point: merit(seeds[0]) for point, seeds in points.items()}
-        if label in STARTS and points:
-            tried = (
-                f"{lr:g}, {decay:g}: " + (f"{x:.1f}" if x else "collapsed")
-                for (lr, decay), x in held_out.items()
-            )
+    by_label = records.grouped(
+        [r for r in found if r["accuracy"] is not None or r.get("diverged")], "label"
+    )
+    finals = [*(f"{name}, for as long" for name in WITH_KERNEL), "untrained"]
+    for label in filter(by_label.get, dict.fromkeys([*STARTS, *finals, *by_label])):
+        points = records.grouped(by_label[label], "lr", "weight_decay")
+        firsts = {p: min(seeds, key=lambda r: r["config"]["seed"]) for p, seeds in points.items()}
+        held_out = {point: merit(trial) for point, trial in firsts.items()}
+        if label not in finals:
+            tried = [
+                "{:g}, {:g}: ".format(*point)
+                + (
+                    f"{x:.1f}"
+                    if x
+                    else "diverged"
+                    if firsts[point].get("diverged")
+                    else "collapsed"
+                )
+                for point, x in held_out.items()
+            ]
             search.append([label, *tried, *[""] * (TRIALS - len(points))])
-        if not points:
-            contest.append([label, report.NOT_RUN, *[""] * 4])
-            continue
         best = max(held_out, key=held_out.__getitem__)
         edge = any(
             x in (min(all_), max(all_))
             for x, all_ in zip(best, zip(*points, strict=True), strict=True)
         )
-        setting = "{:g}, {:g}".format(*best) + " (at an edge)" * (edge and label in STARTS)
+        setting = "{:g}, {:g}".format(*best) + " (at an edge)" * (edge and label not in finals)
         seeds = points[best]
-        minutes = report.spread(r["train_seconds"] / 60 for r in seeds)
+        minutes = report.spread(r["train_seconds"] / 60 for r in seeds if r["train_seconds"])
         training = [seeds[0]["config"]["epochs"], minutes, setting]
         if label == "untrained":
             training = [0, "", ""]
-        contest.append([label, summary(seeds), len(seeds), *training])
+        contest.append([label, report.accuracy(seeds), len(seeds), *training])
     header = ["Method", "Test accuracy, %", "Seeds", "Epochs", "Minutes", "Rate, decay"]
     columns = ["Rate, decay: held-out accuracy", *(f"Trial {i + 1}" for i in range(TRIALS))]
     return {"contest": report.table(header, contest), "search": report.table(columns, search)}
 
 
+def parts(found: list[Record]) -> report.Parts:
+    def contest_epochs(r: Record) -> int:
+        """A run that was given more epochs belongs to the contest that came just before it."""
+        before = reversed(found[: found.index(r) + 1])
+        return next((x for x in before if "as long" not in x["config"]["label"]), r)["config"][
+            "epochs"
+        ]
+
+    lines = [r | {"config": r["config"] | {"length": contest_epochs(r)}} for r in found]
+    return report.separately(one_contest, lines, ("label", "lr", "weight_decay"), VARIED)
+
+
+def load_rule(text: str) -> tuple[str, oc.Rule]:
+    file, _, name = text.rpartition(":")
+    if not (path := Path(file).expanduser()).is_file() or name == "untrained":
+        raise ValueError(f"--rule is {text!r}; give FILE.py:NAME, for a file that exists")
+    sys.path.append(str(path.resolve().parent))  # so that it can import its neighbours
+    if not callable(rule := runpy.run_path(str(path)).get(name)):
+        raise ValueError(f"{file!r} has no function {name!r}; define {name}(f, triplets, K)")
+    return name, rule
+
+
 def main(argv: list[str] | None = None) -> None:
-    grid = Grid("controls", __doc__, argv, holdout=0.1, epochs=5, seeds=3)
+    parser = Grid.parser(__doc__, seeds=3)
+    add = parser.add_argument
+    add("--rule", action="append", default=[], help="FILE.py:NAME, your own contestant")
+    add("--rule-triplets", default=100, help="its triplets: a number, or all (default: 100)")
+    add("--rule-lr", type=float, default=0.05, help="its first rate (default: 0.05)")
+    args = parser.read(argv, "runs/{dataset}")
+    grid = Grid(
+        "controls", args, holdout=0.1, epochs=5, **{"probe": "cached"} if args.small else {}
+    )
     if not grid.config.holdout:
         raise ValueError("the controls are tuned on held-out images; raise --holdout")
-    starts = {
-        label: dataclasses.replace(
-            grid.cell(label=label, **start | {"schedule": "cosine"}), give_up=True
-        )
-        for label, start in STARTS.items()
-    }
-    grid.refuse_if_hopeless([*starts.values()] * (TRIALS + len(grid.seeds) - 1))
-
-    def diverged(cell: Cell) -> bool:
-        return "stopped being finite" in (grid.failure(cell) or "")
+    rules, starts = dict(map(load_rule, args.rule)), {}
+    own = {"method": "uniform", "triplets": args.rule_triplets, "lr": args.rule_lr}
+    for label, start in (dict.fromkeys(rules, own) | STARTS).items():
+        config, rule = grid.cell(**start | {"schedule": "cosine"}).config, rules.get(label)
+        starts[label] = Cell(config, label, give_up=True, rule=rule, code=oc.provenance(rule=rule))
+    everything = [*starts.values()] * (TRIALS + len(grid.seeds) - 1)
+    if grid.shows_shipped(everything, lambda found: parts(found)["contest"]):
+        return
 
     def score(cell: Cell) -> float | None:
-        """None until the trial has run. One that diverged scores 0."""
-        if result := grid.result(cell):
-            return merit(result)
-        return 0 if diverged(cell) else None
+        """None until the trial has run."""
+        return merit(grid.record(cell)) if grid.settled(cell) else None
 
+    finals = [grid.cell("none", "untrained")]
+    grid.require_match([*finals, *(c for start in starts.values() for c in trials(start, score))])
     for _ in range(TRIALS):
         search = {label: trials(start, score) for label, start in starts.items()}
-        grid.run([cell for cells in search.values() for cell in cells if not diverged(cell)])
+        grid.run([cell for cells in search.values() for cell in cells])
     best = {
         label: max(cells, key=lambda cell: score(cell) or 0)
         for label, cells in search.items()
         if len(cells) == TRIALS and score(cells[-1]) is not None
     }
-    finals = [grid.cell("none", "untrained"), *best.values()]
+    finals += best.values()
     for cheap, costly in WITH_KERNEL.items():  # equal time: more epochs for the one with no kernel
         results = [grid.result(best[label]) for label in (cheap, costly) if label in best]
         if len(seconds := [result["train_seconds"] for result in results if result]) == 2:
-            longer = best[cheap].changed(
-                epochs=max(
-                    round(grid.config.epochs * seconds[1] / seconds[0]), grid.config.epochs + 1
-                )
+            epochs = max(
+                round(grid.config.epochs * seconds[1] / seconds[0]), grid.config.epochs + 1
             )
+            longer = best[cheap].changed(epochs=epochs)
             finals.append(dataclasses.replace(longer, label=f"{cheap}, for as long"))
     grid.run([one for cell in finals for one in grid.repeats(cell)])
     grid.finish(parts)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter
 
 from studies import report
 from studies.records import Record
@@ -16,18 +15,18 @@ ACCURACY = "test accuracy of the probe, %"
 
 
 def curve(record: Record) -> list[dict[str, float]]:
-    """The run's accuracy along the way, and at its end if it has got there."""
-    end = {"epoch": record["config"]["epochs"], "seconds": record["train_seconds"]}
-    end["accuracy"] = record["accuracy"]
-    return record["curve"] + [end] * (record["accuracy"] is not None)
+    """The cached probe's accuracy along the way, and at the run's end if it has got there."""
+    end = record.get("cached_accuracy", record["accuracy"])
+    last = [] if end is None else [{"epoch": record["config"]["epochs"], "accuracy": end}]
+    return record["curve"] + last
 
 
 def accuracies(rows: Rows, label: str, n: Any) -> list[float]:
     return [r["accuracy"] for r in rows.get((label, n), []) if r["accuracy"] is not None]
 
 
-def mark_untrained(axes: Any, rows: Rows) -> None:
-    if untrained := accuracies(rows, "none", 100):
+def mark_untrained(axes: Any, untrained: list[float]) -> None:
+    if untrained:
         axes.axhline(np.mean(untrained), color="grey", linestyle=":", label="untrained")
 
 
@@ -48,7 +47,7 @@ def figure2(rows: Rows, paper: dict[str, Any], methods: Sequence[str], columns: 
         seeds = [accuracies(rows, method, n) for n in columns]
         report.band(ours, range(len(columns)), seeds, label=method, **report.style(i))
         theirs.plot(paper.get(method, []), label=method, **report.style(i))
-    mark_untrained(ours, rows)
+    mark_untrained(ours, accuracies(rows, "none", 100))
     for axes, title in ((ours, "ours"), (theirs, "the paper's, from its full-size network")):
         axes.set_xticks(range(len(columns)), columns)
         axes.set(xlabel="triplets in a step", ylabel=ACCURACY, title=title)
@@ -90,22 +89,16 @@ def figure4(losses: dict[str, list[list[float]]]) -> Figure:
     return figure
 
 
-def against_time(rows: Rows) -> Figure:
+def learning(rows: Rows) -> Figure:
     figure, panels = report.panels(2, sharex=True, sharey=True)
     for axes, n in zip(panels, (100, "all"), strict=True):
         for i, label in enumerate(ORDER):
             points = [point for record in rows.get((label, n), []) for point in curve(record)]
-            epochs = sorted({point["epoch"] for point in points})
-            by_epoch = [[point for point in points if point["epoch"] == e] for e in epochs]
-            minutes = [float(np.mean([p["seconds"] for p in at])) / 60 for at in by_epoch]
-            seeds = [[p["accuracy"] for p in at] for at in by_epoch]
-            if points:
-                report.band(axes, minutes, seeds, label=label, **report.style(i))
-        mark_untrained(axes, rows)
-        axes.set(xlabel="minutes of training (a mark every ten epochs)", ylabel=ACCURACY)
-        axes.set(xscale="log", title=f"{n} triplets in a step")
-        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
-        axes.xaxis.set_major_formatter("{x:g}")
+            if epochs := sorted({point["epoch"] for point in points}):
+                seeds = [[p["accuracy"] for p in points if p["epoch"] == e] for e in epochs]
+                report.band(axes, epochs, seeds, label=label, **report.style(i))
+        mark_untrained(axes, [p["accuracy"] for r in rows.get(("none", 100), []) for p in curve(r)])
+        axes.set(xlabel="epochs", ylabel="accuracy of the cached probe, %", title=f"{n} triplets")
         if axes.get_legend_handles_labels()[0]:
             axes.legend()
     return figure
@@ -118,7 +111,7 @@ def draw(rows: Rows, paper: dict[str, Any], methods: Sequence[str], columns: Any
 
     parts: report.Parts = {}
     if any(curve(r) for (label, _), seeds in rows.items() for r in seeds if label != "none"):
-        parts["time"] = against_time(rows)
+        parts["learning"] = learning(rows)
     for found, _ in measured("similarities", ("infonce", "all")):
         parts["figure1"] = figure1(found)
     parts["figure2"] = figure2(rows, paper, methods, columns)

@@ -1,6 +1,5 @@
-"""Measurements on a trained encoder, for the paper's Figures 1 and 3."""
+"""Measurements on a trained encoder, for Figures 1 and 3 and the sheet of triplets."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ def batch(encoder: oc.Encoder, data: oc.Images, config: oc.Config) -> Tensor:
     """Views of one fixed batch of training images."""
     torch.manual_seed(0)
     images = data.train[torch.randperm(len(data.train))[: config.batch_size].repeat(2)]
-    return oc._augment(images, config.size, config.strength).to(encoder.mean.device)
+    return oc.augment(images, config.size, config.strength).to(encoder.mean.device)
 
 
 @torch.no_grad()
@@ -69,19 +68,36 @@ FOR: dict[tuple[str, Any], Any] = {
 }
 
 
-def sheet(folder: Path, data: oc.Images, config: oc.Config) -> Figure:
-    """The triplets that the SVM weights most and least."""
-    encoder = oc.load_encoder(folder).to(config.device).train()
-    views, triplets = batch(encoder, data, config), oc.sample_triplets(config.batch_size, 100)
-    _, svm = oc.svm_loss(encoder, views, triplets, config.C)
-    order = sorted(range(100), key=lambda i: (-svm.alpha[i], -svm.f[i]))
-    figure = Figure(figsize=(11, 3.6), dpi=80, layout="constrained")
-    figure.suptitle("The six highest and the six lowest α of 100 triplets")
-    panels = figure.subplots(3, 12, subplot_kw={"xticks": [], "yticks": []})
-    for column, i in zip(panels.T, order[:6] + order[-6:], strict=True):
-        column[0].set_title(f"α {svm.alpha[i]:.3f}\nf {svm.f[i]:.2f}", fontsize=9)
-        for axes, view in zip(column, views[triplets[i]], strict=True):
+def sheet(encoder: oc.Encoder, data: oc.Images, config: oc.Config) -> tuple[Figure, str]:
+    """Of 100 triplets of 16 images, those that the SVM weights most and least: drawn, and listed.
+
+    InfoNCE's weight is the one that it gives the negative among all of that anchor's.
+    """
+    torch.manual_seed(config.seed)
+    images = torch.randperm(len(data.train))[: min(config.batch_size, 16)].repeat(2)
+    views = oc.augment(data.train[images], config.size, config.strength).to(encoder.mean.device)
+    everything = oc.sample_triplets(len(images) // 2)
+    drawn = torch.randperm(len(everything))[:100]
+    own = {"eta": config.eta, "ridge": config.ridge} if config.method == "svm" else {}
+    _, svm = oc.svm_loss(encoder.train(), views, [*everything[drawn].T], config.C, tol=0.3, **own)
+    f = oc.triplet_values(encoder(views).detach(), everything).cpu()
+    infonce = oc.coefficients("infonce", f, everything[:, 0], config.tau)[drawn]
+    order = sorted(range(len(drawn)), key=lambda i: (-svm.alpha[i], -svm.f[i]))
+    side, lines = (
+        min(6, len(order) // 2),
+        ["    α  InfoNCE       f  anchor and positive | negative"],
+    )
+    figure = Figure(figsize=(15, 5), dpi=80, layout="constrained")
+    figure.suptitle(f"The {side} highest and the {side} lowest α of {len(drawn)} triplets")
+    panels = figure.subplots(3, 2 * side, subplot_kw={"xticks": [], "yticks": []})
+    for column, i in zip(panels.T, order[:side] + order[-side:], strict=True):
+        triplet, weights = everything[drawn[i]], (svm.alpha[i], infonce[i], svm.f[i])
+        names = [data.train_files[j] if data.train_files else f"image {j}" for j in images[triplet]]
+        lines.append("{:.3f} {:8.3f} {:7.3f}  {} | {}".format(*weights, *names[1:]))
+        column[0].set_title("α {:.3f}\nInfoNCE {:.3f}\nf {:.2f}".format(*weights), fontsize=9)
+        for axes, view, name in zip(column, views[triplet], names, strict=True):
             axes.imshow(view.permute(1, 2, 0).clamp(0, 1).cpu().numpy())
+            axes.set_xlabel("…" * (len(name) > 22) + name[-22:], fontsize=7, parse_math=False)
     for axes, role in zip(panels[:, 0], ("anchor", "positive", "negative"), strict=True):
         axes.set_ylabel(role)
-    return figure
+    return figure, "\n".join(lines)

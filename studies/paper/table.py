@@ -1,11 +1,13 @@
 """The paper's Table 2 or 3 and its figures, with our accuracy beside the paper's."""
 
 import dataclasses
+import math
 from typing import Any
 
+import ocsvm_contrastive as oc
 from studies import records, report
+from studies.grid import EVERY, TUNED_DCL, Cell, Grid
 from studies.paper import figures, measures, negatives
-from studies.paper.grid import EVERY, Cell, Grid
 from studies.records import Record
 
 COLUMNS: list[Any] = [20, 40, 60, 80, 100, "all"]
@@ -23,8 +25,7 @@ PAPER = {  # as printed in its Tables 2 and 3
 }
 METHODS = ("infonce", "dcl", "svm")
 COSINE: dict[str, Any] = {"lr": 0.5, "schedule": "cosine"}
-# The rate of 0.25 and the decay of 1e-4 that suit weights which sum to 1, given DCL's 1/τ.
-TUNED_DCL: dict[str, Any] = {"lr": 0.0175, "schedule": "cosine", "weight_decay": 0.0014}
+VARIED = ("lr", "schedule", "weight_decay", "C", "eta", "ridge", "eps", "tol")  # between the rows
 
 
 def plan(grid: Grid) -> list[Cell]:
@@ -43,7 +44,9 @@ def plan(grid: Grid) -> list[Cell]:
     first += [cell("svm", 100, "svm, cosine", **COSINE), cell("svm", 100, "svm, C 0.17", C=0.17)]
     first += [cell("svm", 100, "svm, cosine, C 0.17", C=0.17, **COSINE), cell("uniform")]
     last = [
-        dataclasses.replace(cell("infonce", "all", f"infonce, {kind}"), negatives=kind)
+        dataclasses.replace(
+            cell("infonce", "all", f"infonce, {kind}"), negatives=kind, hook=negatives.hook(kind)
+        )
         for kind in negatives.KINDS
     ]
     last += [cell("uniform", "all"), cell("svm", "all")]
@@ -57,52 +60,69 @@ def rows_of(found: list[Record]) -> dict[tuple[str, Any], list[Record]]:
     return {(label or method, n): seeds for (label, method, n), seeds in groups.items()}
 
 
-def summary(seeds: list[Record]) -> str:
+def scores(seeds: list[Record]) -> str:
+    """The accuracy by the run's own probe, and in brackets its other scores."""
     done = [r for r in seeds if r["accuracy"] is not None]
-    collapsed = sum(r["collapsed"] for r in done)
-    note = f", {collapsed} collapsed" if collapsed else ""
-    return report.spread(r["accuracy"] for r in done) + note if done or not seeds else "unfinished"
+    if not done:
+        return report.accuracy(seeds)
+    others = ["cached_accuracy"] * (done[0]["config"]["probe"] != "cached") + ["knn_accuracy"]
+    means = (sum(r.get(key, math.nan) for r in done) / len(done) for key in others)
+    return f"{report.accuracy(seeds)} ({', '.join(f'{x:.1f}' for x in means)})"
 
 
 def curves(rows: dict[tuple[str, Any], list[Record]]) -> str:
-    """Each run's test accuracy along the way, and what its training took."""
+    """Each run's test accuracy along the way by the cached probe, and its products with K."""
     length = max((r["config"]["epochs"] for seeds in rows.values() for r in seeds), default=0)
     epochs, lines = [*range(EVERY, length, EVERY), length], []
     for label, n in sorted(rows, key=lambda row: (COLUMNS.index(row[1]), row[0])):
         seeds = rows[label, n]
         points = [point for r in seeds for point in figures.curve(r)]
         if label != "none" and points:
-            cells = [[p["accuracy"] for p in points if p["epoch"] == e] for e in epochs[:-1]]
-            minutes = sum(p["seconds"] for p in points) / sum(p["epoch"] for p in points) / 60
-            lines.append([label, n, len(seeds), *map(report.spread, cells), summary(seeds)])
-            lines[-1].append(f"{minutes:.1f}")
-    header = ["Method", "Triplets", "Seeds", *(f"Epoch {e}" for e in epochs), "Minutes an epoch"]
+            cells = [[p["accuracy"] for p in points if p["epoch"] == e] for e in epochs]
+            products = [x for r in seeds for x in r["products"]] or [0]
+            lines.append([label, n, len(seeds), *map(report.spread, cells)])
+            lines[-1].append(f"{sum(products) / len(products):.2g}")
+    header = ["Method", "Triplets", "Seeds", *(f"Epoch {e}" for e in epochs), "Products a step"]
     return report.table(header, lines)
 
 
-def parts(found: list[Record]) -> report.Parts:
-    rows = rows_of(found)
-    paper = PAPER.get(found[0]["config"]["dataset"], {}) if found else {}
-    lines = []
+def one_table(found: list[Record]) -> report.Parts:
+    rows, config = rows_of(found), found[0]["config"] if found else {}
+    paper, lines = PAPER.get(config.get("dataset", ""), {}), []
     for method in METHODS:
-        lines.append([method, *(summary(rows.get((method, n), [])) for n in COLUMNS)])
+        lines.append([method, *(scores(rows.get((method, n), [])) for n in COLUMNS)])
         if method in paper:
             lines.append(["*the paper's*", *[f"*{x:.2f}*" for x in paper[method]], "–"][:7])
-    untrained = f"The untrained encoder: {summary(rows.get(('none', 100), []))}."
+    key = "the paper's probe (the cached probe, kNN)"
+    key = "the cached probe (kNN)" if config.get("probe") == "cached" else key
+    note = f"Percent accuracy by {key}. Untrained: {scores(rows.get(('none', 100), []))}."
+    others = [
+        [label, n, len(seeds), scores(seeds), report.spread(lengths)]
+        for (label, n), seeds in sorted(rows.items(), key=lambda x: COLUMNS.index(x[0][1]))
+        if (lengths := [r["feature_length"] for r in seeds if "feature_length" in r])
+    ]
     page: report.Parts = {
-        "table": report.table(["Method", *COLUMNS], lines) + f"\n\n{untrained}",
+        "table": report.table(["Triplets", *COLUMNS], lines) + f"\n\n{note}",
+        "runs": report.table(["Method", "Triplets", "Seeds", "Scores", "Feature length"], others),
         "curves": curves(rows),
     }
     return page | figures.draw(rows, paper, METHODS, COLUMNS)
 
 
+def parts(found: list[Record]) -> report.Parts:
+    return report.separately(one_table, found, ("label", "method", "triplets", "negatives"), VARIED)
+
+
 def main(argv: list[str] | None = None) -> None:
-    grid = Grid("paper", __doc__, argv)
-    grid.refuse_if_hopeless(plan(grid))
-    grid.run(plan(grid))
-    svms = [c for c in plan(grid) if c.config.method == "svm" and c.measure]
-    kept = [c for c in svms if grid.result(c) and (grid.folder(c) / "encoder.pt").exists()]
+    grid = Grid("paper", Grid.parser(__doc__).read(argv, "runs/{dataset}"))
+    cells = plan(grid)
+    if grid.shows_shipped(cells, lambda found: parts(records.where(found, epochs=50))["table"]):
+        return
+    grid.require_match(cells)
+    grid.run(cells)
+    svms = [c for c in cells if c.config.method == "svm" and c.measure and grid.result(c)]
+    kept = [c for c in svms if (grid.folder(c) / "encoder.pt").exists()]
     if kept and not (grid.args.report or grid.rank or grid.out_of_time):
-        sheet = measures.sheet(grid.folder(kept[0]), grid.data, kept[0].config)
-        sheet.savefig(grid.out / "triplets.png")
+        encoder = oc.load_encoder(grid.folder(kept[0])).to(grid.device)
+        measures.sheet(encoder, grid.data, kept[0].config)[0].savefig(grid.out / "triplets.png")
     grid.finish(parts)
