@@ -330,11 +330,8 @@ def _gram(J: Tensor) -> Tensor:
 def _require_room(n: int, weights: Sequence[Tensor], device: torch.device) -> None:
     need = n * sum(w.nbytes for w in weights) + 80 * n * n  # J, then K and the solver's copies
     room = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else MAX_BYTES
-    _require(
-        need <= room,
-        f"exact gradients of {n} triplets need {need / 2**30:.0f} GiB, over the limit of "
-        f"{room / 2**30:.0f} GiB; use fewer triplets, or the fast step (no --exact)",
-    )
+    cause = f"exact gradients of {n} triplets need {need >> 30} GiB, and the limit is {room >> 30}"
+    _require(need <= room, f"{cause}; use fewer triplets, or the fast step (no --exact)")
 
 
 def _leaves(model: nn.Module, f: Tensor) -> list[Tensor]:
@@ -460,7 +457,7 @@ def _solve_qp(K: Array, f: Array, C: float, solver: str) -> tuple[Array, str]:
     _require_feasible(len(f), C)
     C, (K, f) = min(float(C), 1.0), _rescale(K, f - _pivot(f, C))
     for name, rough in _answers(K, f, C, np.ones((1, len(f))), solver):
-        for alpha in (_polish(rough, K, f, C), rough):
+        for alpha in (_polish(rough, K, f, C), rough, np.full(len(f), C)):  # the last, if nC = 1
             if abs(alpha.sum() - 1) <= 1e-12 and _gap(alpha, f - K @ alpha, C) <= 1e-8:
                 return alpha, name
     raise ValueError(f"no certified solution of the dual by {solver}; check that K is a kernel")
@@ -777,20 +774,19 @@ class _State:
     """What a model's modules and their helper objects hold, for passes that must leave no trace."""
 
     BOOKKEEPING = frozenset(vars(nn.Module()))
-    RANDOM = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+    COPIED = (set, torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
     def __init__(self, model: nn.Module, may_change: Callable[[Tensor], bool]) -> None:
         self.modules = list(model.modules())
-        self.stores: list[Any] = [
-            s for m in self.modules for s in (m._parameters, m._buffers, vars(m))
-        ]
+        self.stores: Any = [s for m in self.modules for s in (m._parameters, m._buffers, vars(m))]
         held = (x for m in self.modules for x in vars(m).values() if hasattr(x, "__dict__"))
-        opaque = Tensor | ModuleType | dict | self.RANDOM
+        opaque = (Tensor, ModuleType, dict, *self.COPIED)
         self.stores += [vars(x) for x in held if not (callable(x) or isinstance(x, opaque))]
-        self.tensors: dict[int, Any] = {}
-        self.contents = self.duplicate(self.read(), self.tensors)
-        self.tensors = {i: t for i, t in self.tensors.items() if isinstance(t, Tensor)}
-        usable = (t for t in self.tensors.values() if not nn.parameter.is_lazy(t))
+        self.met: dict[int, Any] = {}  # by id
+        self.contents = self.duplicate(self.read(), self.met)
+        usable = (
+            t for t in self.met.values() if torch.is_tensor(t) and not nn.parameter.is_lazy(t)
+        )
         self.copies = {t: t.detach().clone() for t in usable if may_change(t)}
         self.versions = {t: t._version for t in self.copies if not t.is_inference()}
 
@@ -817,7 +813,7 @@ class _State:
             return deque(items, x.maxlen) if kind is deque else kind(items)
         if isinstance(x, Tensor):
             return stand_ins.setdefault(id(x), x)
-        return copy.deepcopy(x, stand_ins) if isinstance(x, self.RANDOM | set) else x
+        return copy.deepcopy(x, stand_ins) if isinstance(x, self.COPIED) else x
 
     def forget_unchanged(self, device: torch.device) -> None:
         """Keep only the copies of tensors that were written to, be it through `.data`."""
@@ -876,14 +872,14 @@ class _Pass:
 
     def replay(self, tangents: Iterable[Any], triplets: Tensor) -> tuple[Tensor, ...]:
         """z, and the rates of z and of f as each weight moves along its tangent."""
+        rules = _ForwardRules(self.record)
         with torch.random.fork_rng(self.gpus), torch.enable_grad(), forward_ad.dual_level():
             torch.set_rng_state(self.random[0])
             for gpu, state in zip(self.gpus, self.random[1], strict=True):
                 torch.cuda.set_rng_state(state, gpu)
             try:
-                with self.before.on_loan(tangents), sdpa_kernel(SDPBackend.MATH):  # noqa: SIM117
-                    with _ForwardRules(self.record):
-                        z = self.embed(copy.deepcopy(self.views))
+                with self.before.on_loan(tangents), sdpa_kernel(SDPBackend.MATH), rules:
+                    z = self.embed(copy.deepcopy(self.views))
                 f_dot = _tangent(_values(z, triplets))
             except Exception as error:  # most often a layer with no forward-mode rule
                 cause = _NoForwardMode(str(error).partition("\n")[0])
@@ -920,7 +916,7 @@ class Kernel:
         """Kv = J(Jᵀv) in v's precision, by one backward pass and one forward-mode replay."""
         first, f, weights, dtype = self.first, self.f, self.weights, torch.result_type(v, 1.0)
         _require(v.shape == f.shape, f"K takes a tensor of shape {[len(f)]}, not {list(v.shape)}")
-        if not all(id(w) in first.before.tensors for w in weights):
+        if not all(id(w) in first.before.met for w in weights):
             raise _NoForwardMode("it trains a tensor that the model did not hold")
         with _ONE_THREAD:
             with torch.autocast(f.device.type, enabled=False), first.after.on_loan():
@@ -1077,7 +1073,8 @@ def svm_loss(
         if len(on_host := rows.numpy(force=True)):
             feasible = _Feasible(C, on_host[:, 0] * bool(per_anchor), stretch=mined)
             dual = _Dual(_to_host(f, "f"), feasible, eta, ridge * len(f))
-            solution = _solve_svm(dual, on_host, first and Kernel(first, f, rows), exact, tol)
+            K = Kernel(first, f, rows) if first else None
+            solution = _solve_svm(dual, on_host, K, exact, tol)
     solution = replace(solution, alpha=solution.alpha.to(f), f=f.detach())
     return (solution.alpha * (f - solution.f)).sum() + solution.value, solution
 
@@ -1557,9 +1554,8 @@ class Images:
         return digest.hexdigest()
 
     def to(self, device: torch.device | str) -> "Images":
-        return replace(
-            self, **{k: x.to(device) for k, x in vars(self).items() if torch.is_tensor(x)}
-        )
+        held = [getattr(self, f.name) for f in fields(self)]
+        return Images(*[x.to(device) for x in held[:4]], *held[4:])
 
 
 def evaluate(
@@ -1713,10 +1709,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
         partial.replace(path)
     except (OSError, RuntimeError) as error:  # torch wraps a failed write in a RuntimeError
-        raise OSError(
-            f"cannot write {str(path)!r} ({error.__context__ or error}); earlier files are intact, "
-            "so free some disk space or fix the permissions, and run the same command again"
-        ) from error
+        cause = f"cannot write {str(path)!r} ({error.__context__ or error}), so it is as it was"
+        raise OSError(f"{cause}; free some disk space or fix the permissions, and retry") from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
@@ -1774,11 +1768,11 @@ def load_images(path: PathLike, size: int = 32) -> Images:
     stats = {str(file): file.stat() if file.exists() else file.lstat() for file in files}
     stamp = _digest([_SOURCE, [(k, s.st_size, s.st_mtime, s.st_ctime) for k, s in stats.items()]])
     cached = _cache() / f"images-{_digest([str(path), size])[:16]}.pt"
-    try:
+    images = None
+    with contextlib.suppress(ValueError):  # a missing or damaged entry is made again
         entry = _load(cached, "stamp", "images")
-        _require(entry["stamp"] == stamp, "the files have changed")
-        images = Images(**entry["images"])
-    except ValueError:
+        images = Images(**entry["images"]) if entry["stamp"] == stamp else None
+    if images is None:
         _say(f"reading {str(path)!r}")
         with tempfile.TemporaryDirectory() as scratch:
             root, notes = path if path.is_dir() else path.parent, []
@@ -1872,7 +1866,7 @@ def _decode_all(root: Path, names: list[str], size: int) -> NDArray[np.uint8]:
                 pixels[i] = _square(rgb := _upright_rgb(image, size), size)
             if is_deep:  # does it use more than 12 bits, a few hot pixels aside?
                 deep.append(name)
-                lit |= (np.max(rgb, 2) > 16).sum() > 1 + rgb.width * rgb.height / 1000
+                lit |= (np.asarray(rgb).max(2) > 16).sum() > 1 + rgb.width * rgb.height / 1000
         except Exception as error:  # each of Pillow's decoders has errors of its own
             unreadable.append(f"{name}: {error}".replace(f"{root}/", ""))
     PngImagePlugin.MAX_TEXT_CHUNK = usual
@@ -2076,7 +2070,7 @@ def load_dataset(config: Config) -> Images:
 
 # Which run a folder holds -------------------------------------------------------------------------
 
-_RELEASED = "fe752a7b6882"  # what _SOURCE is, unless this file has been edited
+_RELEASED = "59bc4f98b8a3"  # what _SOURCE is, unless this file has been edited
 _SOURCE = _digest(re.sub(rf"#.*|\s|{_RELEASED}", "", Path(__file__).read_text("utf-8")))[:12]
 
 
@@ -2092,40 +2086,34 @@ def _fingerprint(function: Any) -> str:
     while stack:
         if isinstance(x := stack.pop(), Tensor):
             digest.update(x.flatten().contiguous().view(torch.uint8).numpy(force=True).data)
-        elif isinstance(x, str | bytes | numbers.Number | set | frozenset | None):
-            digest.update(
-                repr(sorted(map(repr, x)) if isinstance(x, set | frozenset) else x).encode()
-            )
+        elif isinstance(x, str | bytes | numbers.Number | None):
+            digest.update(repr(x).encode())
         elif id(x) not in seen:
             seen[id(x)] = x  # kept alive, so that no other object gets its id
-            stack += _referents(x)
+            with contextlib.suppress(Exception):  # a file or a lock has no value to tell
+                stack += _referents(x)
     return digest.hexdigest()[:8]
 
 
-def _referents(x: Any) -> list[Any]:
-    if isinstance(x, list | tuple | dict):
-        return [*x.items()] if isinstance(x, dict) else [*x]
-    if isinstance(x, CodeType):
-        return [x.co_code, x.co_consts, x.co_names]
-    if isinstance(x, FunctionType | type | ModuleType):
-        home = x.__name__ if isinstance(x, ModuleType) else x.__module__ or ""
-        file = getattr(sys.modules.get(home), "__file__", None) or ""
-        own = not (
-            home.split(".")[0] in {*sys.stdlib_module_names, __name__} or "-packages" in file
-        )
-        if isinstance(x, ModuleType):
-            return [Path(file).read_bytes() if own and os.path.isfile(file) else home]
-        if isinstance(x, type):
-            return [*vars(x).values(), *x.__bases__] if own else [x.__name__]
-        codes = [x.__code__]
+def _referents(x: Any) -> Iterable[Any]:
+    if isinstance(x, list | tuple | set | frozenset):
+        return x if isinstance(x, Sequence) else sorted(x, key=repr)
+    if isinstance(x, dict | CodeType):
+        return x.items() if isinstance(x, dict) else (x.co_code, x.co_consts, x.co_names)
+    if not isinstance(x, FunctionType | type | ModuleType):
+        return type(x), *x.__reduce_ex__(2)[1:3]
+    home = x.__name__ if isinstance(x, ModuleType) else x.__module__ or ""
+    file, known = getattr(sys.modules.get(home), "__file__", "") or "", sys.stdlib_module_names
+    own = home != __name__ and home.split(".")[0] not in known and "-packages" not in file
+    if isinstance(x, FunctionType):
+        codes, cells = [x.__code__], [cell.cell_contents for cell in x.__closure__ or ()]
         for code in codes:  # it grows, by the functions and comprehensions inside
             codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
         names = [x.__globals__.get(name) for code in codes for name in code.co_names if own]
-        cells = [cell.cell_contents for cell in x.__closure__ or ()]
-        return [x.__code__, x.__defaults__, x.__kwdefaults__, names, cells]
-    with contextlib.suppress(Exception):  # a file or a lock has no value to tell
-        return [type(x), *x.__reduce_ex__(2)[1:3]]
-    return []
+        return x.__code__, x.__defaults__, x.__kwdefaults__, names, cells
+    if not own:
+        return [x.__name__]
+    return [*vars(x).values(), *x.__bases__] if isinstance(x, type) else [Path(file).read_bytes()]
 
 
 def _saved_files(config: Config, identity: dict[str, Any], after_step: Any) -> dict[str, Any]:
@@ -2136,20 +2124,16 @@ def _saved_files(config: Config, identity: dict[str, Any], after_step: Any) -> d
     def refuse_if(fault: object, what: str) -> None:
         _require(not fault, f"{str(config.folder)!r} holds a run {what}; choose another --out")
 
-    def changes(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
+    def same(what: str, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
         names = [k for k in ours | theirs if theirs.get(k) != ours.get(k) and k != "epochs"]
-        return ", ".join(f"{k} was {theirs.get(k)}, not {ours.get(k)}" for k in names)
+        changes = ", ".join(f"{k} was {theirs.get(k)}, not {ours.get(k)}" for k in names)
+        refuse_if(changes, f"{what} ({changes})")
 
+    images = {key: identity[key] for key in ("classes", "images")}
     for name, file in saved.items():
-        theirs = Config(**file["config"]).settings
-        refuse_if(other := changes(theirs, config.settings), f"with other settings ({other})")
-        other = changes(file.get("code", {}), identity["code"])
-        refuse_if(other, f"that other code made ({other})")
-        other = changes(
-            {k: file.get(k, identity[k]) for k in ("classes", "images")},
-            {k: identity[k] for k in ("classes", "images")},
-        )
-        refuse_if(other, f"on other images ({other})")
+        same("with other settings", theirs := Config(**file["config"]).settings, config.settings)
+        same("that other code made", file.get("code", {}), identity["code"])
+        same("on other images", {key: file.get(key, images[key]) for key in images}, images)
         refuse_if(file["data_checksum"] != identity["data_checksum"], "on other images or labels")
         stopped = file.get("stopped") or file.get("stopped_early")
         refuse_if((stopped or file.get("steered")) and not after_step, "that after_step steered")
@@ -2220,7 +2204,7 @@ def run(
                 os.renames(folder / name, folder / f"epochs-{epochs}" / name)
         _announce(config, identity, device)
         data = data.to(device)
-        state = {"history": [], "stopped": False, "steered": False}
+        state: dict[str, Any] = {"history": [], "stopped": False, "steered": False}
         state |= saved.get("checkpoint.pt", {}) | identity
         if rule or config.method != "none":
             step = partial(train_step, config=config, rule=rule, add_negatives=add_negatives)
@@ -2266,9 +2250,8 @@ def _pretrain(
     after_step: Callable[[Step], object] | None,
 ) -> None:
     """Continue the run in `state`, which is updated and checkpointed after each epoch."""
-    optimiser = torch.optim.SGD(
-        encoder.parameters(), config.lr, config.momentum, weight_decay=config.weight_decay
-    )
+    options = {name: getattr(config, name) for name in ("lr", "momentum", "weight_decay")}
+    optimiser = torch.optim.SGD(encoder.parameters(), **options)
     history, steps = state["history"], len(subset) // config.batch_size
     if history:
         encoder.load_state_dict(state["encoder"])
@@ -2276,7 +2259,7 @@ def _pretrain(
         _say(f"resuming after epoch {len(history)}")
     while (epoch := len(history)) < config.epochs and not state["stopped"]:
         label, logs = f"epoch {epoch + 1}/{config.epochs}", []
-        start, earlier = time.monotonic(), sum(past["seconds"] for past in history)
+        start, past = time.monotonic(), sum(entry["seconds"] for entry in history)
         optimiser.param_groups[0]["lr"] = lr = _learning_rate(config, epoch)
         try:
             for views, rows in _progress(_batches(images, subset, config, epoch), label, steps):
@@ -2286,12 +2269,8 @@ def _pretrain(
                 logs.append(log)
                 if after_step:
                     now, number = time.monotonic(), epoch * steps + len(logs)
-                    seconds = earlier + now - start
-                    _show(
-                        after_step,
-                        Step(encoder, number, seconds, views, rows, alpha, history),
-                        state,
-                    )
+                    last = Step(encoder, number, past + now - start, views, rows, alpha, history)
+                    _show(after_step, last, state)
                     start += time.monotonic() - now
                 if state["stopped"]:
                     break
@@ -2341,11 +2320,8 @@ def _report(label: str, entry: dict[str, Any]) -> None:
 def _announce(config: Config, identity: dict[str, Any], device: torch.device) -> None:
     classes, method = identity["classes"], identity["code"].get("rule", config.method)
     _say(f"{len(classes)} classes: {_quoted(classes, 20)}" if classes else "no classes")
-    _say(
-        "{train} training images and {test} test; pretraining on {pretrain}".format(
-            **identity["images"]
-        )
-    )
+    counts = "{train} training images and {test} test; pretraining on {pretrain}"
+    _say(counts.format(**identity["images"]))
     _say(f"{method}, {config.triplets} triplets, on {device}, in {str(config.folder)!r}")
     if device.type == "cpu" and config.width >= 32:
         _say("note: without a GPU this can take a day or more; --quick takes minutes")
@@ -2388,8 +2364,7 @@ def subsets(count: int, config: Config) -> tuple[Tensor, Tensor]:
 def environment(device: torch.device) -> dict[str, Any]:
     versions = {m.__name__: str(m.__version__) for m in (torch, torchvision, np, scipy)}
     versions |= {"ocsvm_contrastive": __version__, "python": platform.python_version()}
-    if "cvxopt" in sys.modules:
-        versions["cvxopt"] = getattr(sys.modules["cvxopt"], "__version__", "missing")
+    versions |= {"cvxopt": m.__version__} if (m := sys.modules.get("cvxopt")) else {}
     cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
     return {"versions": versions, "hardware": {"device": name, "threads": torch.get_num_threads()}}

@@ -181,7 +181,9 @@ class Grid:
         config = cell.config.settings | {"label": cell.label, "negatives": cell.negatives}
         blank = dict.fromkeys([*oc.SCORES, "seconds", "train_seconds"]) | progress([])
         about = {"cell": self.folder(cell).name, "data_checksum": self.checksum, "code": cell.code}
-        line = blank | {"curve": []} | self.record(cell) | records.new(config, self.device, **about)
+        line: Record = (
+            blank | {"curve": []} | self.record(cell) | records.new(config, self.device, **about)
+        )
         records.put(self.file, line | news, key=lambda record: record["cell"])
         self.read()
 

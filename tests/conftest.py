@@ -10,6 +10,7 @@ settings.register_profile(
     database=None,
     deadline=None,
     max_examples=40,
+    report_multiple_bugs=False,
     phases=[Phase.explicit, Phase.generate],  # the problems come from seeds, which do not shrink
     suppress_health_check=list(HealthCheck),
 )

@@ -1,11 +1,14 @@
 """Random problems, toy networks, and references that share no code with the module."""
 
 import copy
+import importlib
+import os
 import re
 from pathlib import Path
 
 import cvxopt
 import numpy as np
+import pytest
 import scipy.optimize
 import torch
 from hypothesis import strategies as st
@@ -15,6 +18,7 @@ from torch import nn
 import ocsvm_contrastive as oc
 
 ROOT = Path(__file__).resolve().parent.parent
+needs = importlib.import_module if os.getenv("CI") else pytest.importorskip
 seeds = st.integers(0, 2**31)
 solvers = st.sampled_from(["cvxopt", "scipy"])
 TINY = {"quick": True, "width": 2, "size": 16, "epochs": 2, "batch_size": 8, "fraction": 1 / 64}
@@ -97,10 +101,10 @@ def flat_grad(model):
     )
 
 
-def loop_of_backwards(model, views, triplets):
+def loop_of_backwards(model, views, triplets, normalize=True):
     """(J, f) by one ordinary backward for each triplet, on a copy of the model."""
     model, rows = copy.deepcopy(model), []
-    f = plain_values(model(views), triplets)
+    f = plain_values(Unit()(model(views)) if normalize else model(views), triplets)
     for value in f:
         model.zero_grad()
         value.backward(retain_graph=True)
@@ -124,8 +128,8 @@ def dense_dual(K, f, C, eta=1, ridge=0, anchors=None):
     return np.array(cvxopt.solvers.qp(*map(cvxopt.matrix, data), options=options)["x"]).ravel()
 
 
-def true_step(model, views, triplets, C, per_anchor=False, **family):
-    J, f = loop_of_backwards(model, views, triplets)
+def true_step(model, views, triplets, C, per_anchor=False, normalize=True, **family):
+    J, f = loop_of_backwards(model, views, triplets, normalize)
     J, anchors = J.double(), triplets[:, 0] if per_anchor else None
     return torch.from_numpy(dense_dual(J @ J.T, f, C, anchors=anchors, **family)) @ J
 

@@ -10,10 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import timm
 import torch
 import torch.nn.functional as F
-from pytorch_metric_learning.losses import SupConLoss
 from torch import Tensor, nn
 
 import ocsvm_contrastive as oc
@@ -32,10 +30,16 @@ def cross_entropy(stage: nn.Module, x: Tensor, y: Tensor, head: Tensor) -> Tenso
     return F.cross_entropy(10 * F.normalize(stage(x)) @ F.normalize(head).T, y)
 
 
+def supcon(stage: nn.Module, x: Tensor, y: Tensor, head: Tensor) -> Tensor:
+    from pytorch_metric_learning.losses import SupConLoss  # here, as a report needs none
+
+    return SupConLoss()(stage(x), y)
+
+
 ANCHOR_SVM: dict[str, Any] = {"C": 1, "eta": 0.3, "ridge": 0.0125, "per_anchor": True}
 LOSSES: dict[str, Callable[[nn.Module, Tensor, Tensor, Tensor], Tensor]] = {
     "cross-entropy": cross_entropy,
-    "supcon": lambda stage, x, y, _: SupConLoss()(stage(x), y),
+    "supcon": supcon,
     "sparsemax": lambda stage, x, y, _: (
         oc.contrastive_loss("sparsemax", stage(x), oc.label_triplets(y)) / len(y)
     ),
@@ -50,6 +54,8 @@ class Task:
     """A data set as the frozen stages leave it, and the last stage as it was pretrained."""
 
     def __init__(self, data: oc.Images, shots: int, device: str) -> None:
+        import timm  # here, as a report needs none
+
         self.data, self.device = data, device
         random = torch.Generator().manual_seed(0)
         order = torch.randperm(len(data.train), generator=random)

@@ -78,7 +78,7 @@ def sheet(encoder: oc.Encoder, data: oc.Images, config: oc.Config) -> tuple[Figu
     views = oc.augment(data.train[images], config.size, config.strength).to(encoder.mean.device)
     everything = oc.sample_triplets(len(images) // 2)
     drawn = torch.randperm(len(everything))[:100]
-    own = {"eta": config.eta, "ridge": config.ridge} if config.method == "svm" else {}
+    own: Any = {"eta": config.eta, "ridge": config.ridge} if config.method == "svm" else {}
     _, svm = oc.svm_loss(encoder.train(), views, [*everything[drawn].T], config.C, tol=0.3, **own)
     f = oc.triplet_values(encoder(views).detach(), everything).cpu()
     infonce = oc.coefficients("infonce", f, everything[:, 0], config.tau)[drawn]

@@ -1,15 +1,18 @@
 """The command line, as a lone file and as an installed command."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
 from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from toys import ROOT, TINY, flags
+from torch import nn
+from toys import ROOT, TINY, Unit, flags
 
 import ocsvm_contrastive as oc
 
@@ -64,6 +67,28 @@ def test_a_failed_allocation_on_a_cpu_gives_the_same_line(monkeypatch):
     monkeypatch.setattr(oc._ForwardRules, "batch_norm", lambda *args: torch.empty(2**60 // 4))
     with pytest.raises(SystemExit, match="^error: out of memory; lower --batch-size"):
         oc.main(flags(**TINY))
+
+
+def test_the_file_cut_off_after_part_one_trains_a_toy_network_by_algorithm_1():
+    source = (ROOT / "ocsvm_contrastive.py").read_text("utf-8")
+    Path("part1.py").write_text(source[: source.index("# PART II.")], "utf-8")
+    part, data = SimpleNamespace(**runpy.run_path("part1.py")), torch.randn(64, 6)
+    model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 4), Unit())
+    optimiser, noise = torch.optim.SGD(model.parameters(), 0.3), torch.tensor([0, 0, 0, 2, 2, 2])
+
+    def views(x):
+        return x.repeat(2, 1) + noise * torch.randn(2 * len(x), 6)
+
+    def ordered():
+        f = part.triplet_values(model(views(data)), part.sample_triplets(64))
+        return float((f < 0).float().mean())
+
+    before = ordered()
+    for _ in range(80):
+        batch = views(data[torch.randperm(64)[:16]]), part.sample_triplets(16, 20)
+        part.scp_step(model, optimiser, *batch, 0.15)
+    assert ordered() > before + 0.15 and part.triplet_kernel(model, *batch).shape == (20, 20)
+    assert part.contrastive_loss("dcl", model(batch[0]), batch[1]) < 0
 
 
 def test_the_file_runs_when_copied_alone():

@@ -32,3 +32,9 @@ def test_a_run_takes_the_gpu_by_itself(method, bfloat16):
     assert [epoch["steps"] for epoch in result["history"]] == [4, 4]
     saved = torch.load(oc.Config(**result["config"]).folder / "checkpoint.pt")
     assert all(t.is_cpu and t.isfinite().all() for t in saved["encoder"].values())
+
+
+def test_a_triplet_out_of_range_is_an_error_that_the_process_survives():
+    with pytest.raises(ValueError, match="must index"):
+        oc.triplet_values(torch.eye(3).cuda(), torch.tensor([[0, 1, 3]]).cuda())
+    assert torch.ones(1).cuda().item() == 1

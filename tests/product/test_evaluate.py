@@ -1,11 +1,13 @@
 """The probe and the kNN score, for any encoder."""
 
 import copy
+import dataclasses
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
+from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from torch import nn
 from toys import TINY
@@ -28,14 +30,14 @@ def test_any_encoder_is_scored_in_eval_mode_and_left_as_it_was(wrap, probe):
     before, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     with torch.inference_mode():  # as in a validation loop
         scores = oc.evaluate(wrap(model), images, probe=probe, probe_epochs=10)
-    assert scores == pytest.approx({"accuracy": 100 * 64 / 65, "knn_accuracy": 100 * 64 / 65})
+    assert [*scores.values()] == pytest.approx([100 * 64 / 65] * (2 if probe == "cached" else 3))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert [m.training for m in model.modules()] == [True, True, True, True, False]
     assert torch.equal(torch.get_rng_state(), random)
 
 
 def test_a_learning_curve_changes_nothing_and_ends_at_the_runs_own_score():
-    curve, images = [], oc._shapes(16)
+    curve, images = [], oc.shapes(16)
 
     def watch(step):
         if step.number in (3, 8):
@@ -72,10 +74,53 @@ def test_bad_arguments_are_refused_by_name(features, options, cause):
 
 def test_images_without_labels_are_refused():
     with pytest.raises(ValueError, match="no labelled test images"):
-        oc.evaluate(nn.Flatten(), oc._shapes(8, 4, 0))
+        oc.evaluate(nn.Flatten(), oc.shapes(8, 4, 0))
 
 
 def test_knn_agrees_with_scikit_learn():
     train, labels, test = torch.randn(200, 6), torch.randint(4, [200]), torch.randn(50, 6)
     theirs = KNeighborsClassifier(20, metric="cosine", weights=lambda d: math.e ** (-d / 0.07))
     assert oc._knn(train, labels, test).tolist() == theirs.fit(train, labels).predict(test).tolist()
+
+
+def test_the_default_probe_ignores_the_features_scale_and_matches_logistic_regression():
+    images, projection = oc.shapes(8, 1024, 512), torch.randn(192, 64)
+    train, test = ((x.flatten(1) / 255 - 0.5) @ projection for x in (images.train, images.test))
+    train, test = ((x.abs() - train.abs().mean(0)) / train.abs().std(0) for x in (train, test))
+    theirs = LogisticRegression().fit(train, images.train_labels).score(test, images.test_labels)
+    scores = [
+        oc.evaluate(lambda x, s=s: s * ((x.flatten(1) - 0.5) @ projection).abs(), images)
+        for s in (2**-10, 1, 2**10)
+    ]
+    assert scores[0] == scores[1] == scores[2] and theirs > 0.3
+    assert scores[0]["accuracy"] == pytest.approx(100 * theirs, abs=2)
+
+
+@pytest.mark.parametrize("probe", ["augmented", "cached"])
+def test_the_callers_autocast_reaches_its_features_and_not_the_probe(probe):
+    def features(x):
+        assert torch.is_autocast_enabled("cpu")
+        return x.mean((2, 3))
+
+    with torch.autocast("cpu"):
+        assert oc.evaluate(features, colours(), probe=probe)["accuracy"] == 100 * 64 / 65
+        assert torch.is_autocast_enabled("cpu")
+
+
+@pytest.mark.parametrize("murmur", [0, 1e-6])
+def test_a_unit_that_fires_only_on_test_images_changes_nothing(murmur):
+    images = colours()
+    images = dataclasses.replace(images, test=images.test.clone())
+    images.test[:, 0, 0, 0] = 255
+
+    def features(x):
+        return torch.cat([x.mean((2, 3)), 99 * (x[:, :1, 0, 0] == 1) + murmur * x[:, :1, 1, 1]], 1)
+
+    assert oc.evaluate(features, images)["accuracy"] == 100 * 64 / 65
+
+
+def test_a_run_reports_the_untrained_encoders_knn_and_only_the_papers_sets_get_its_probe():
+    none, dcl = (oc.run(oc.Config(**TINY, method=method)) for method in ("none", "dcl"))
+    assert dcl["untrained_knn_accuracy"] == none["knn_accuracy"] != dcl["knn_accuracy"]
+    probes = [oc.Config(dataset=name, data="d").probe for name in oc.CHANNELS]
+    assert probes == ["augmented", "augmented", "cached", "cached"]

@@ -12,24 +12,29 @@ from pathlib import Path
 
 import pytest
 import torch
-from toys import ROOT, TINY, flags
+from PIL import Image
+from toys import ROOT, TINY, docs_code, flags, put
 
 import ocsvm_contrastive as oc
-from studies import records
-from studies.paper import controls, grid, measures, negatives, table
-from studies.paper.grid import Grid
+from studies import grid, records
+from studies.grid import Grid
+from studies.paper import controls, measures, negatives, table, triplets
 
 SMALL = flags(**TINY | {"size": 8, "epochs": 1, "fraction": 1 / 256, "probe_epochs": 1, "out": "g"})
 
 
 @pytest.fixture(autouse=True)
 def few_images(monkeypatch):
-    images = oc._shapes(8, 256, 64)
-    monkeypatch.setattr(oc, "_dataset", lambda config: images)
+    images = oc.shapes(8, 256, 64)
+    monkeypatch.setattr(oc, "load_dataset", lambda config: images)
     monkeypatch.setattr(measures, "ANCHORS", 2)
 
 
 FEW = [*SMALL, "--fraction", str(1 / 32)]
+
+
+def grid_of(argv, study="paper"):
+    return Grid(study, Grid.parser("").read(argv, "runs/{dataset}"))
 
 
 def finished():
@@ -37,7 +42,7 @@ def finished():
 
 
 def test_the_plan_runs_the_printed_cells_first_and_the_svm_on_all_triplets_last():
-    cells = table.plan(Grid("paper", "", ["--seeds", "2"]))
+    cells = table.plan(grid_of(["--seeds", "2"]))
     keys = [(c.config.method, c.config.triplets) for c in cells]
     printed = [("infonce", 100), ("dcl", 100), ("svm", 100), ("infonce", "all"), ("dcl", "all")]
     assert keys[1:8] == [*printed, ("sparsemax", "all"), ("anchor-svm", "all")]
@@ -49,7 +54,7 @@ def test_the_plan_runs_the_printed_cells_first_and_the_svm_on_all_triplets_last(
 def test_the_documented_full_size_command_picks_the_17_printed_cells():
     page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
     only = re.search(r"torchrun.*?--only '(.*?)'", page, re.S)[1]
-    cells = [c for c in table.plan(Grid("paper", "", [])) if re.search(only, c.name(""))]
+    cells = [c for c in table.plan(grid_of([])) if re.search(only, c.name(""))]
     paper = table.PAPER["cifar10"]
     printed = [(m, n, "") for m in paper for n in table.COLUMNS[: len(paper[m])]]
     assert {(c.config.method, c.config.triplets, c.label) for c in cells} == set(printed)
@@ -57,20 +62,21 @@ def test_the_documented_full_size_command_picks_the_17_printed_cells():
 
 
 def test_small_is_a_preset_that_flags_override():
-    c = Grid("paper", "", ["--small", "--tol", "0.2"]).config
-    assert (c.width, c.stem_stride, c.probe, c.tol, c.epochs) == (16, 2, "cached", 0.2, 50)
+    c = grid_of(["--small", "--tol", "0.2"]).config
+    assert (c.width, c.stem_stride, c.probe, c.tol, c.epochs) == (16, 2, "augmented", 0.2, 50)
+    assert c.holdout == 0 and grid_of(["--small"]).out != grid_of([]).out
 
 
 @pytest.mark.parametrize("given, tols", [([], [0.3, 0.1, 0.1]), (["--tol", "0.3"], [0.3] * 3)])
 def test_small_loosens_only_the_svm_without_a_ridge(given, tols):
-    grid = Grid("paper", "", ["--small", *given])
+    grid = grid_of(["--small", *given])
     cells = grid.cell("svm"), grid.cell("svm", ridge=0.2), grid.cell("anchor-svm")
     assert [cell.config.tol for cell in cells] == tols
 
 
 def test_a_cell_keeps_the_folder_name_that_the_first_release_gave_it():
     reduced = "--width 16 --stem-stride 2 --epochs 2 --probe cached --holdout 0.1"
-    cell = table.plan(Grid("paper", "", reduced.split()))[3]
+    cell = table.plan(grid_of(reduced.split()))[3]
     assert (
         cell.name("921b60412eff3519eee4f9b192f8d0eb489a6e62bb1fbf27ae7e1483fe9b6dfb")
         == "svm-100-lr0.0075-C0.15-seed0-2464b20c"
@@ -81,15 +87,15 @@ def test_a_partial_grid_is_reported_with_its_gaps_and_again_from_its_result_file
     monkeypatch.setattr(grid, "EVERY", 1)
     table.main([*FEW, "--epochs", "2", "--only", "^infonce-all|^svm-60"])
     text, (svm,) = Path("g/paper.md").read_text(), Path("g/cells").glob("svm*/result.json")
-    assert f"| svm | not run | not run | {json.loads(svm.read_text())['accuracy']:.1f} |" in text
+    assert f"| svm | not run | not run | {json.loads(svm.read_text())['accuracy']:.1f} (" in text
     assert "4 of 29 planned cells" in text and "Rank correlation" in text
-    pictures = {"triplets", "time", "figure1", "figure2", "figure3"}
+    pictures = {"triplets", "learning", "figure1", "figure2", "figure3"}
     assert {p.stem for p in Path("g").glob("*.png")} == pictures
     for line in records.read(Path("g/paper.jsonl")):
         assert {"config", "accuracy", "hardware", "commit"} <= line.keys()
         assert [point["epoch"] for point in line["curve"]] == [1]
     shutil.rmtree("g/cells")
-    monkeypatch.setattr(oc, "_dataset", lambda config: pytest.fail("read the images"))
+    monkeypatch.setattr(oc, "load_dataset", lambda config: pytest.fail("read the images"))
     table.main([*FEW, "--epochs", "2", "--report"])
     assert Path("g/paper.md").read_text() == text
 
@@ -115,9 +121,43 @@ def test_results_from_other_settings_or_images_are_never_reported(monkeypatch):
     table.main([*FEW, "--only", "^none"])
     table.main([*FEW, "--report", "--tau", "0.1"])
     assert "\n0 of 29" in Path("g/paper.md").read_text()
-    monkeypatch.setattr(oc, "_dataset", lambda config: oc._shapes(8, 255, 64))
-    table.main([*FEW, "--only", "nothing"])
+    monkeypatch.setattr(oc, "load_dataset", lambda config: oc.shapes(8, 255, 64))
+    table.main([*FEW, "--report", "--data", "other", "--dataset", "shapes"])
     assert "\n0 of 29" in Path("g/paper.md").read_text() and len(finished()) == 1
+
+
+def test_only_must_match_a_cell():
+    with pytest.raises(ValueError, match="matches no cell.*dcl-20-lr0.0075; svm-20"):
+        table.main([*FEW, "--only", "simclr"])
+    with pytest.raises(ValueError, match="matches no cell.*no-kernel-100"):
+        controls.main([*FEW, "--only", "simclr"])
+
+
+def test_a_grid_reads_and_checksums_its_images_once(monkeypatch):
+    calls, property_ = [], oc.Images._checksum
+    checksum = property_.func
+    monkeypatch.setattr(oc, "load_dataset", lambda c: calls.append("read") or oc.shapes(8, 256, 64))
+    monkeypatch.setattr(property_, "func", lambda self: calls.append("sum") or checksum(self))
+    table.main([*FEW, "--only", "^dcl-[24]0"])
+    assert calls == ["read", "sum"] and len(finished()) == 2
+
+
+@pytest.mark.parametrize(
+    "change", [{"width": 64}, {"probe": "cached"}, {"weight_decay": 0.1}, "images", "code"]
+)
+def test_runs_that_differ_in_more_than_the_seed_are_never_averaged(change):
+    shipped = records.read(ROOT / "studies/results/paper.jsonl")
+    one = records.where(shipped, dataset="stl10", method="dcl", triplets=100)[0] | {"accuracy": 10}
+    seed = one | {"accuracy": 30, "config": one["config"] | {"seed": 1}}
+    assert "| 20.0 ± 14.1 (" in table.parts([one, seed])["table"]
+    others = {"images": {"data_checksum": "f" * 64}, "code": {"code": {"edit": "1"}}}
+    other = seed | (
+        others[change] if isinstance(change, str) else {"config": seed["config"] | change}
+    )
+    page = table.parts([one, other])
+    assert "| 10.0 (" in page["table"] and "| 30.0 (" in page["table"] and "learning-2" in page
+    name = {"images": "images", "code": "edit"}[change] if isinstance(change, str) else [*change][0]
+    assert f"With {name} " in page["table"]
 
 
 @pytest.mark.parametrize("ctrl_c", [signal.default_int_handler, signal.SIG_IGN], ids=["fg", "bg"])
@@ -135,7 +175,10 @@ def test_minutes_breaks_off_any_work_reports_and_can_be_resumed(monkeypatch, req
         patch.setattr(oc, "evaluate", endless)
         patch.setattr(grid, "STARTED", time.monotonic())
         table.main([*arguments, "--minutes", "0.05"])
-    assert "\n0 of 29" in Path("g/paper.md").read_text() and not list(Path("g").rglob("failure*"))
+    assert (
+        "\n0 of 29" in Path("g/paper.md").read_text()
+        and "Failed" not in Path("g/paper.md").read_text()
+    )
     assert not list(Path("g/cells").glob("uniform*")) and signal.getsignal(signal.SIGINT) == ctrl_c
     table.main(arguments)
     assert len(finished()) == 2
@@ -154,20 +197,29 @@ def test_ranks_under_torchrun_share_the_cells():
 def test_ranks_share_gpus_and_the_costly_cells_are_spread(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("LOCAL_RANK", "5")
-    shared = Grid("paper", "", [])
+    shared = grid_of([])
     assert shared.device == "cuda:1"
     cells = table.plan(shared)[9:21]  # every third is an SVM, which a round robin would pile up
     owners = grid.share_out([cell.cost(50000) for cell in cells], 3)
     assert set(owners[2::3]) == {0, 1, 2}
 
 
-def test_without_a_gpu_the_full_grid_gives_its_cost_and_the_small_command(monkeypatch):
+@pytest.mark.parametrize("report", [[], ["--report"]])
+def test_without_a_gpu_or_runs_the_shipped_table_is_shown_as_ours(report, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(Grid, "step_seconds", 4.0)
-    with pytest.raises(
-        SystemExit, match=r"\d+ days[\s\S]*reproduce.sh stl10 --data 'my set' --small"
-    ):
-        table.main(["--dataset", "stl10", "--data", "my set"])
+    table.main(["--dataset", "stl10", "--data", "my set", *report])
+    shown = capsys.readouterr().out
+    assert "ship with the project" in shown and "*46.66*" in shown and not os.listdir()
+    assert "reproduce.sh stl10 --data 'my set' --small --only '^dcl-20'" in shown
+    assert bool(re.search(r"\d+ days", shown)) != bool(report)
+
+
+def pretend(config, collapsed, **result):
+    """Leave the files that a run would."""
+    oc._save(config.folder / "result.json", result | {"history": [{"collapsed": collapsed}]})
+    weights = {"config": config.settings, "encoder": oc.new_encoder(config).state_dict()}
+    oc._save(config.folder / "encoder.pt", weights)
 
 
 def test_the_contest_follows_held_out_accuracy_and_never_the_test_set(monkeypatch):
@@ -176,18 +228,17 @@ def test_the_contest_follows_held_out_accuracy_and_never_the_test_set(monkeypatc
         held_out = 50 - abs(torch.tensor(config.lr / 0.15).log()) - abs(config.weight_decay - 1e-4)
         scores = {"validation_accuracy": float(held_out), "accuracy": 40 - 20 * config.lr}
         seconds = config.epochs * (30 if config.method in oc.SVMS and config.eta else 6)
-        rest = {"history": [{"collapsed": config.seed == 1}], "train_seconds": seconds}
-        oc._save(config.folder / "result.json", scores | rest)
+        pretend(config, config.seed == 1, train_seconds=seconds, **scores)
 
     monkeypatch.setattr(oc, "run", fake)
-    monkeypatch.setattr(Grid, "measure", lambda *_: None)
-    controls.main([*FEW, "--epochs", "5", "--seeds", "2"])
+    controls.main([*FEW, "--epochs", "5", "--seeds", "2", "--only", "ridged|kernel|uni|untr"])
     text, lines = Path("g/controls.md").read_text(), records.read(Path("g/controls.jsonl"))
     assert "| ridged-svm-100 | 37.0 ± 0.0, 1 collapsed | 2 | 5 | 2.5 ± 0.0 | 0.15, 0.0001 |" in text
     assert "| no-kernel-100, for as long | 37.0 ± 0.0, 1 collapsed | 2 | 25 | 2.5 ± 0.0 |" in text
     assert "| 2 | 0 |  |  |" in text.partition("| untrained |")[2]
     assert "0.202, 0.0001 (at an edge)" in text  # uniform's search starts too far away
-    assert {len(records.where(lines, label=name, seed=0)) for name in controls.STARTS} == {6}
+    tuned = "ridged-svm-100", "no-kernel-100", "uniform-100"
+    assert {len(records.where(lines, label=name, seed=0)) for name in tuned} == {6}
 
 
 @pytest.mark.parametrize("peak", [(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1), (2, 0), (1, 1), (0, 2)])
@@ -213,25 +264,68 @@ def test_the_search_leaves_rates_that_collapse_however_well_they_score(stable):
 
 def test_a_trial_ends_once_it_has_collapsed(monkeypatch):
     monkeypatch.setattr(oc, "COLLAPSED", 9)
-    contest = Grid("controls", "", [*FEW, "--epochs", "5"])
+    contest = grid_of([*FEW, "--epochs", "5"], "controls")
     cell = grid.Cell(contest.cell("dcl").config, give_up=True)
     contest.run([cell])
     assert contest.result(cell)["collapsed"] and len(contest.result(cell)["loss"]) == 2
 
 
 @pytest.mark.parametrize("again", [["--report"], []])
-def test_collapsed_trials_stay_in_the_report_when_the_contest_is_taken_up_again(monkeypatch, again):
+def test_trials_that_collapse_or_diverge_stay_in_the_report_and_the_search(monkeypatch, again):
     def fake(config, **_):
-        scores = dict.fromkeys(oc.SCORES, 35.0) | {"data_checksum": oc._dataset(config).checksum()}
-        rest = {"history": [{"collapsed": config.lr > 0.03}], "train_seconds": 1}
-        oc._save(config.folder / "result.json", scores | rest)
+        if config.lr > 0.04:
+            raise oc.Diverged
+        pretend(config, config.lr > 0.01, train_seconds=1, **dict.fromkeys(oc.SCORES, 35.0))
 
     monkeypatch.setattr(oc, "run", fake)
-    monkeypatch.setattr(Grid, "measure", lambda *_: None)
-    controls.main([*FEW, "--seeds", "1"])
+    arguments = [*FEW, "--seeds", "1", "--only", "infonce-100"]
+    controls.main(arguments)
     first = Path("g/controls.md").read_text()
-    controls.main([*FEW, "--seeds", "1", *again])
-    assert "0.045, 0.0001: collapsed" in first and Path("g/controls.md").read_text() == first
+    assert "0.05, 0.0014: diverged | 0.0167, 0.0014: collapsed | 0.00556, 0.0014: 35.0" in first
+    monkeypatch.setattr(oc, "run", lambda *_, **__: pytest.fail("ran again"))
+    controls.main([*arguments, *again])
+    assert Path("g/controls.md").read_text() == first
+
+
+def test_the_docs_rule_enters_the_contest_beside_the_rivals_that_only_names():
+    Path("my_rule.py").write_text(docs_code("docs/your-rule.md")[0])
+    controls.main([*FEW, "--rule", "my_rule.py:weights", "--only", "^dcl-all", "--seeds", "2"])
+    found = records.read(Path("g/controls.jsonl"))
+    assert {k: len(v) for k, v in records.grouped(found, "label").items()} == {
+        "weights": 7,
+        "dcl-all": 7,
+    }
+    assert re.search(r"\| weights \| [\d.]+ ± [^|]+\| 2 \|", Path("g/controls.md").read_text())
+
+
+@pytest.mark.parametrize(
+    "rule, cause",
+    [
+        ("r.py:bad", "'bad' returned"),
+        ("r.py:other", "no function 'other'"),
+        ("r.py", "FILE.py:NAME"),
+    ],
+)
+def test_a_bad_rule_ends_the_contest_before_its_rivals_run(rule, cause):
+    Path("r.py").write_text("def bad(f, triplets, K): return f[1:]")
+    with pytest.raises(ValueError, match=cause):
+        controls.main([*FEW, "--rule", rule])
+    assert not finished()
+
+
+def test_the_sheet_of_triplets_is_drawn_for_any_run_with_its_files_names(monkeypatch, capsys):
+    monkeypatch.setattr(oc, "load_dataset", lambda c: oc.load_images(c.data, c.size))
+    for i in range(20):
+        put(f"d/$x^{{{i % 2}$/{i}.png", Image.effect_noise((16, 16), 60))
+    with pytest.raises(ValueError, match="no finished run"):
+        triplets.main(["run"])
+    oc.run(oc.Config(**TINY | {"data": "d", "fraction": 1, "method": "dcl", "out": "run"}))
+    triplets.main(["run"])
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+    alpha = [float(row[0]) for row in rows]
+    assert len(rows) == 12 and alpha == sorted(alpha, reverse=True) and alpha[0] > alpha[-1]
+    assert all(Path("d", row[3]).exists() and row[3] != row[5] for row in rows)
+    assert Path("run/triplets.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_non_semantic_negative_is_tiled_from_patches_of_its_own_view():

@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -10,6 +11,8 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn
+import torch.nn.functional as F
 import torchvision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -140,7 +143,17 @@ def rank_of_two(rank, store):
             loss.backward()
             assert relative_error(flat_grad(own), (steps[0] + steps[1] * (not idle)) / 2) < 1e-3
     with pytest.raises(ValueError, match="SyncBatchNorm"):
-        oc.svm_loss(nn.SyncBatchNorm.convert_sync_batchnorm(model), views, triplets, 0.15)
+        oc.svm_loss(nn.SyncBatchNorm.convert_sync_batchnorm(own), views, triplets, 0.15)
+
+    def by_hand(z):
+        dist.all_gather(parts := [torch.empty_like(z), torch.empty_like(z)], z)
+        return [z if i == rank else part for i, part in enumerate(parts)]
+
+    for gather in (by_hand, torch.distributed.nn.all_gather):
+        with pytest.raises(ValueError, match="couples the ranks"):
+            oc.svm_loss(
+                model, views, triplets, 1, forward=lambda m, x, g=gather: torch.cat(g(m(x)))
+            )
 
 
 def test_distributed_data_parallel_averages_the_ranks_steps(tmp_path):
@@ -164,10 +177,78 @@ def self_teaching(x, net):
     return net(x) + target
 
 
-@pytest.mark.parametrize("forward", [lambda x, net: Cube.apply(net(x)), self_teaching])
-def test_the_exact_path_serves_where_forward_mode_is_missing_or_wrong(forward):
+def test_the_exact_path_serves_where_forward_mode_is_missing():
     with pytest.warns(UserWarning, match="using exact gradients"):
-        check(*batch(lambda: Apply(forward, mlp())), solver="cvxopt")
+        check(*batch(lambda: Apply(lambda x, net: Cube.apply(net(x)), mlp())), solver="cvxopt")
+
+
+def test_weights_reused_under_no_grad_have_no_derivative_there():
+    check(*batch(lambda: Apply(self_teaching, mlp())))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_certificate_holds_when_a_few_views_are_embedded_under_no_grad(seed):
+    def forward(x, net):
+        with torch.no_grad():
+            fixed = net(x[14:])
+        return torch.cat([net(x[:14]), fixed])
+
+    torch.manual_seed(seed)
+    net = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 4))
+    views, triplets = torch.randn(16, 5), oc.sample_triplets(8)
+    expected = true_step(Apply(forward, net), views, triplets, 0.3, ridge=0.05)
+    options = {"ridge": 0.05, "tol": 0.3, "forward": lambda m, x: forward(x, m)}
+    svm = oc.svm_backward(net, views, triplets, 0.3, **options)
+    assert (flat_grad(net) - expected).norm() <= svm.gap**0.5 + 1e-5
+
+
+class Keeper(nn.Module):
+    """Holds a tensor that it writes to, and generators that it draws from, in odd places."""
+
+    def __init__(self, box, unbox):
+        super().__init__()
+        self.net, self.unbox = mlp(), unbox
+        self.box = box((torch.zeros(4), torch.Generator().manual_seed(1), np.random.default_rng(1)))
+
+    def forward(self, x):
+        tally, generator, numpy = self.unbox(self.box)
+        noise = torch.randn(len(x), 4, generator=generator) * numpy.normal()
+        return self.net(x) + 0.1 * (tally.add_(1) + noise)
+
+
+@pytest.mark.parametrize(
+    "box, unbox",
+    [
+        (list, lambda box: box),
+        (lambda x: {"a": [x]}, lambda box: box["a"][0]),
+        (lambda x: SimpleNamespace(x=x), lambda box: box.x),
+    ],
+)
+def test_tensors_and_generators_that_a_model_holds_advance_once_a_step(box, unbox):
+    model, views, triplets = batch(lambda: Keeper(box, unbox))
+    ordinary = copy.deepcopy(model)
+    check(model, views, triplets), ordinary(views)
+    assert unbox(model.box)[0].tolist() == [1] * 4 and torch.equal(model(views), ordinary(views))
+
+
+def test_attention_inside_a_checkpoint_gives_the_step_without_one():
+    def attend(x, net):
+        return F.scaled_dot_product_attention(q := net(x), q, q).flatten(1)
+
+    net, views, triplets = nn.Linear(8, 8), torch.randn(8, 1, 3, 8), oc.sample_triplets(4, 10)
+    expected = true_step(Apply(attend, net), views, triplets, 0.3)
+    model = Apply(lambda x, net: checkpoint(attend, x, net, use_reentrant=False), net)
+    assert oc.svm_backward(model, views, triplets, 0.3, tol=0.01).solver == "matrix-free"
+    assert relative_error(flat_grad(model), expected) < 0.01
+
+
+def test_threads_with_a_model_each_all_get_their_own_step():
+    problems = [batch(convnet, seed) for seed in range(6)]
+    expected = [true_step(*problem, 0.3) for problem in problems]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda problem: oc.svm_backward(*problem, 0.3, tol=1e-4), problems))
+    for (model, *_), step in zip(problems, expected, strict=True):
+        assert relative_error(flat_grad(model), step) < 1e-3
 
 
 def test_a_layer_used_twice_keeps_its_own_parameters_and_statistics():
@@ -194,7 +275,7 @@ def test_stateful_layers_are_served_by_one_path_or_the_other(name):
 
 
 def test_the_exact_path_serves_a_model_with_randomness_of_its_own():
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(0)  # in a closure, where no replay can rewind it
     noisy = Apply(lambda x, net: net(x * torch.tensor(random.normal(size=x.shape))), mlp())
     with pytest.warns(UserWarning, match="does not agree"):
         assert oc.svm_backward(*batch(lambda: noisy), 0.15).solver == "cvxopt"
@@ -274,7 +355,6 @@ UPDATES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:using exact gradients")
 @pytest.mark.parametrize("name", UPDATES)
 def test_a_model_that_changes_itself_does_so_once_a_step(name):
     model, views, triplets = batch(lambda: Momentum(UPDATES[name]))
@@ -282,7 +362,7 @@ def test_a_model_that_changes_itself_does_so_once_a_step(name):
     for _ in range(2):
         model.zero_grad(), ordinary(views)
         oc.triplet_gradients(model, views, triplets)
-        check(model, views, triplets, "cvxopt" if "live" in name else "matrix-free")
+        check(model, views, triplets, "matrix-free")
         torch.testing.assert_close(model.state_dict(), ordinary.state_dict(), rtol=0, atol=0)
         assert model.calls == len(model.queue) == ordinary.calls
         assert torch.equal(model.centre, ordinary.centre)

@@ -1,26 +1,24 @@
 """The docs' recipes, run as written against the real libraries, which only CI must have."""
 
 import copy
-import importlib
-import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from toys import TINY, docs_code, flat_grad, put, relative_error, true_step
+from toys import TINY, docs_code, flat_grad, needs, put, relative_error, true_step
 
 import ocsvm_contrastive as oc
-
-needs = importlib.import_module if os.getenv("CI") else pytest.importorskip
 
 
 @pytest.fixture
 def scope():
-    """What the page's first block, the plain loop, leaves behind."""
+    """What the page's plain loop leaves behind."""
     scope = {}
-    exec(docs_code("docs/your-model.md")[0], scope)
+    exec(docs_code("docs/your-model.md")[1], scope)
     return scope
 
 
@@ -49,27 +47,63 @@ def plain_loop(model, views, triplets, C, **options):
     return flat_grad(model)
 
 
-def test_the_plain_loop_trains(scope):
-    f = oc.triplet_values(scope["model"](scope["views"]), oc.sample_triplets(32))
-    assert f.mean() < -2 and (f < 0).float().mean() > 0.99
+def test_the_plain_loop_orders_more_triplets_of_new_items_than_it_did_at_first(scope):
+    views, rows = scope["two_views"](torch.randn(64, 20)), oc.sample_triplets(64)
+    exec(docs_code("docs/your-model.md")[1].partition("for batch")[0], fresh := {})
+    before, after = (
+        (oc.triplet_values(F.normalize(s["model"].eval()(views)), rows) < 0).float().mean()
+        for s in (fresh, scope)
+    )
+    assert after > before + 0.15
 
 
-def test_lightning_takes_the_plain_loops_steps_and_validates(scope, monkeypatch):
+def test_fine_tuning_raises_the_score_on_test_images():
+    needs("timm")
+    images = oc.shapes(32, 24, 80)
+    for split, x in (("train", images.train), ("test", images.test)):
+        for i, pixels in enumerate(x):
+            put(f"photos/{split}/{i % 4}/{i}.png", Image.fromarray(pixels.permute(1, 2, 0).numpy()))
+    code = docs_code("docs/your-model.md")[0]
+    exec(code.replace("size=96", "size=32"), scope := {})
+    assert len(code.splitlines()) <= 20
+    assert scope["after"]["knn_accuracy"] > scope["before"]["knn_accuracy"] + 5
+
+
+def test_the_readmes_lines_and_the_rules_first_run_work(capsys, monkeypatch):
+    model, images = torch.nn.Linear(5, 4), torch.randn(8, 5)
+    scope = {"torch": torch, "model": model, "images": images}
+    exec(docs_code("README.md")[0], scope | {"augment": lambda x: x + torch.randn_like(x)})
+    assert flat_grad(model).any()
+    rule, first_run = docs_code("docs/your-rule.md")
+    Path("my_rule.py").write_text(rule), monkeypatch.syspath_prepend(".")
+    exec(first_run.replace("quick=True", f"**{TINY}"), scope)
+    assert scope["result"]["code"]["rule"].startswith("weights ")
+
+
+def test_lightning_takes_the_plain_loops_steps_and_its_validation_figure_rises(scope, monkeypatch):
     module, logged = needs("lightning").LightningModule, []
     log = module.log
     monkeypatch.setattr(module, "log", lambda *args: logged.append(args[2]) or log(*args))
-    errors = follow(scope, 1, plain_loop)
-    assert len(errors) == 4 and max(errors) < 1e-6
-    assert len(logged) == 4 and logged[-1] < logged[1]  # two batches, before training and after
+    errors = follow(scope, 2, plain_loop)
+    assert len(errors) == 16 and max(errors) < 1e-6
+    assert len(logged) == 4 and min(logged[2:]) > max(logged[:2])  # two batches, before and after
+
+
+@pytest.mark.parametrize("last", [1, 5])
+def test_lightnings_epoch_ends_however_short_the_last_batch(scope, last):
+    needs("lightning")
+    code = docs_code("docs/your-model.md")[2]
+    exec(code.replace(":512", f":{32 + last}").replace("1984:", f"-{32 + last}:"), scope)
+    assert scope["trainer"].global_step == 2
 
 
 def test_a_miner_gives_the_step_of_its_rows(scope):
     def from_rows(model, views, mine, C):
-        rows = torch.stack(mine(model(views).detach()), 1)
+        rows = torch.stack(mine(F.normalize(model(views).detach())), 1)
         return true_step(model, views, rows, max(C, 1 / len(rows)))
 
     needs("pytorch_metric_learning")
-    errors = follow(scope, 2, from_rows)
+    errors = follow(scope, 3, from_rows)
     assert len(errors) == 4 and max(errors) < 0.1
 
 
@@ -83,8 +117,26 @@ def test_sentence_transformers_takes_the_plain_loops_steps(scope):
         return step
 
     needs("sentence_transformers"), needs("datasets")
-    errors = follow(scope, 3, checked, clip=1)  # the trainer clips gradients by default
+    errors = follow(scope, 4, checked, clip=1)  # the trainer clips gradients by default
     assert len(errors) == 3 and max(errors) < 1e-3
+
+
+def test_sentence_transformers_takes_hard_negatives_and_a_last_batch_of_one(scope):
+    needs("sentence_transformers"), needs("datasets")
+    seen = []
+
+    def spy(model, views, triplets, **options):
+        seen.append(torch.stack(triplets, 1).tolist())
+        return oc.svm_loss(model, views, triplets, **options)
+
+    exec(
+        docs_code("docs/your-model.md")[4].partition("pairs =")[0],
+        scope := scope | {"svm_loss": spy},
+    )
+    model = scope["model"]
+    for texts in (["a puppy", "a dog", "a cat"], ["a puppy", "a dog"]):
+        scope["SVMLoss"](model)([model.tokenize([text]) for text in texts], None).backward()
+    assert seen == [[[0, 1, 2], [1, 0, 2]], []] and flat_grad(model).any()
 
 
 @pytest.fixture
@@ -119,6 +171,7 @@ def test_the_learning_curve_has_a_point_every_other_step(photos):
 
 def test_a_timm_backbone_is_scored_by_the_same_probe(photos):
     needs("timm")
-    scope = {"evaluate": oc.evaluate, "images": oc.load_images("photos.zip")}
+    scope = {"evaluate": oc.evaluate, "load_images": oc.load_images}
     exec(photos[3], scope)
     assert scope["theirs"]["accuracy"] == 100 and scope["backbone"].training
+    assert scope["large"].train.shape[-1] == 224

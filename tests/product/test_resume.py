@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from toys import ROOT, TINY, flags
+from toys import ROOT, TINY, flags, put
 
 import ocsvm_contrastive as oc
 
@@ -27,7 +28,7 @@ def interrupt(config, at=6):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
 def assert_same_run(*folders):
@@ -76,7 +77,7 @@ def test_other_settings_or_images_are_refused_and_overwrite_nothing(finished, mo
     before = contents("run")
     with pytest.raises(ValueError, match="other settings.*seed was 0.*--out"):
         oc.run(oc.Config(**DCL, seed=1))
-    monkeypatch.setattr(oc, "_dataset", lambda config: oc._shapes(16, 2047))
+    monkeypatch.setattr(oc, "load_dataset", lambda config: oc.shapes(16, 2048, 1023))
     with pytest.raises(ValueError, match="other images"):
         oc.run(oc.Config(**DCL))
     assert contents("run") == before
@@ -145,14 +146,14 @@ def fixed(epochs, out="run"):
     return oc.Config(**DCL | {"schedule": "fixed", "epochs": epochs, "out": out})
 
 
-def test_a_longer_run_ends_where_an_unbroken_one_does_and_replaces_nothing_until_then(monkeypatch):
-    short, before = oc.run(fixed(1)), contents("run")
+def test_a_longer_run_ends_where_an_unbroken_one_does_and_sets_the_shorter_ones_files_aside():
+    oc.run(fixed(1))
+    before = contents("run")
     interrupt(fixed(3), at=10)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(oc, "evaluate", lambda *args, **options: 1 / 0)
-        oc.run(fixed(3))
-    assert all(contents("run")[name] == before[name] for name in ("encoder.pt", "result.json"))
-    assert oc.run(fixed(1)) == short
+    assert contents("run/epochs-1") == {k: before[k] for k in ("encoder.pt", "result.json")}
+    assert not Path("run/result.json").exists()
+    oc.run(fixed(2, "two"))
+    torch.testing.assert_close(*(oc.load_encoder(f).state_dict() for f in ("run", "two")))
     assert oc.run(fixed(3))["config"]["epochs"] == 3
     oc.run(fixed(3, "whole"))
     assert_same_run("run", "whole")
@@ -161,9 +162,9 @@ def test_a_longer_run_ends_where_an_unbroken_one_does_and_replaces_nothing_until
 @pytest.mark.parametrize(
     "first, second, stop, reason",
     [
-        (oc.Config(**DCL), oc.Config(**DCL | {"epochs": 3}), None, "epochs was 2.*cosine"),
+        (oc.Config(**DCL), oc.Config(**DCL | {"epochs": 3}), None, "2 epochs.*cosine"),
         (fixed(2), fixed(1), None, "trained for longer"),
-        (fixed(2), fixed(3), 6, "ended early"),
+        (fixed(2), fixed(3), 6, "after_step steered"),
     ],
 )
 def test_a_run_that_cannot_be_continued_says_why(first, second, stop, reason):
@@ -205,5 +206,68 @@ def test_a_format_1_run_on_a_users_images_opens_and_continues():
 def test_a_format_1_run_on_misread_images_opens_and_says_why_it_cannot_resume():
     shutil.unpack_archive(ROOT / "tests/product/format-1.zip")
     assert oc.load_encoder("of-misread")(torch.rand(2, 3, 8, 8)).shape == (2, 128)
-    with pytest.raises(ValueError, match="earlier release misread.*load_encoder"):
+    with pytest.raises(ValueError, match="other images"):
         oc.run(oc.Config(**STORED, data="misread", out="of-misread", epochs=1))
+
+
+def nudge(step):
+    step.encoder.head[2].bias.data += 1
+
+
+@pytest.mark.parametrize("hook", [lambda step: True, nudge])
+def test_a_run_that_a_hook_steered_is_not_returned_as_the_plain_one(hook):
+    oc.run(oc.Config(**DCL), after_step=hook)
+    with pytest.raises(ValueError, match="after_step steered.*--out"):
+        oc.run(oc.Config(**DCL))
+
+
+def test_a_hook_is_used_or_refused_and_never_skipped():
+    config, calls = oc.Config(**DCL | {"out": None}), []
+    plain = oc.run(config, after_step=lambda step: None)
+    assert oc.run(config) == plain  # a hook that only looked made no other run
+    with pytest.raises(ValueError, match="no steps left for after_step"):
+        oc.run(config, after_step=print)
+
+    def more(encoder, views):
+        return calls.append(1) or torch.ones(len(views), 1, 128)
+
+    assert oc.run(config, add_negatives=more)["history"] != plain["history"] and len(calls) == 8
+    with pytest.raises(ValueError, match="other code made.*add_negatives was None"):
+        oc.run(oc.Config(**DCL | {"out": config.folder}), add_negatives=more)
+
+
+def test_the_module_knows_its_released_source():
+    assert oc.provenance() == {}, f"to release this edit, set _RELEASED to {oc._SOURCE}"
+
+
+def test_an_edited_module_trains_again_or_names_the_edit():
+    def copy_of_the_module(old, new):
+        source = (ROOT / "ocsvm_contrastive.py").read_text("utf-8")
+        assert old in source
+        Path("copy.py").write_bytes(source.replace(old, new).encode())
+        return runpy.run_path("copy.py")
+
+    settings = DCL | {"out": None}
+    first, _ = oc.run(oc.Config(**settings)), oc.run(oc.Config(**DCL))
+    resaved = copy_of_the_module("\n", "\r\n")
+    assert resaved["run"](resaved["Config"](**settings)) == first
+    edited = copy_of_the_module("(t.f / t.tau - t.log_sum).exp()", "(t.f - t.log_sum).exp()")
+    again = edited["run"](edited["Config"](**settings))
+    assert again["history"][0]["loss"] != first["history"][0]["loss"]
+    with pytest.raises(ValueError, match="edit of the module"):
+        edited["run"](edited["Config"](**DCL))
+    with pytest.raises(ValueError, match="edit of the module"):
+        oc.run(oc.Config(**again["config"]))
+
+
+@pytest.mark.parametrize(
+    "change, says", [("rename", "classes was.*'b'.*'c'"), ("add", "train': 8")]
+)
+def test_changed_photos_are_refused_with_what_changed(change, says):
+    for i in range(10):
+        put(f"d/{'ab'[i % 2]}/{i}.png")
+    config = oc.Config(**DCL | {"data": "d", "fraction": 1, "out": None})
+    oc.run(config)
+    os.rename("d/b", "d/c") if change == "rename" else put("d/a/new.png")
+    with pytest.raises(ValueError, match=f"other images.*{says}"):
+        oc.run(config)

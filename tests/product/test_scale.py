@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from toys import flat_grad, relative_error, true_step
 
 import ocsvm_contrastive as oc
+from studies.benchmarks.step import Traffic
 
 
 class TF32(TorchDispatchMode):
@@ -24,7 +25,7 @@ class TF32(TorchDispatchMode):
 @pytest.mark.parametrize("rounding", [TF32, lambda: torch.autocast("cpu", torch.bfloat16)])
 def test_the_solver_stops_at_the_floor_that_rounding_sets_and_reports_the_gap(rounding):
     model = oc.Encoder(oc.Config(width=4, stem_stride=2))
-    views = oc._augment(oc._shapes(16, 16, 0).train.repeat(2, 1, 1, 1), 16)
+    views = oc.augment(oc.shapes(16, 16, 0).train.repeat(2, 1, 1, 1), 16)
     with rounding(), pytest.warns(UserWarning, match="stopped short"):
         svm = oc.svm_backward(model, views, oc.sample_triplets(16, 100), 0.15, tol=1e-3)
     assert 8 <= svm.products <= 32
@@ -67,3 +68,13 @@ def test_sparsemax_needs_memory_linear_in_n_however_uneven_the_anchors():
     anchors = torch.cat([torch.zeros(200_000), torch.arange(1, 200_001)]).long() * 10**9
     beta = oc.coefficients("sparsemax", torch.randn(400_000), anchors)
     assert beta[:200_000].sum() == pytest.approx(1) and (beta[200_000:] == 1).all()
+
+
+@pytest.mark.parametrize("way", ["svm_backward", "train_step"])
+def test_a_step_reads_from_the_device_12_times_and_3_more_for_each_product(way):
+    config = oc.Config(width=2, batch_size=8)
+    arguments = oc.Encoder(config), torch.rand(16, 3, 8, 8), oc.sample_triplets(8, 20)
+    with Traffic() as traffic:
+        found = getattr(oc, way)(*arguments, config if way == "train_step" else 0.15)
+    products = found[1]["products"] if way == "train_step" else found.products
+    assert products <= traffic.reads <= 12 + 3 * products

@@ -1,5 +1,6 @@
 """Each study runs at a tiny size, and the docs show what the result files hold."""
 
+import ast
 import os
 import re
 import shutil
@@ -8,31 +9,24 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-from toys import ROOT, TINY, flags
+from PIL import Image
+from toys import ROOT, TINY, flags, needs, put
 
 import ocsvm_contrastive as oc
 from studies import docs, records
 from studies.benchmarks import agreement, loading, step
-from studies.companions import biases, common, drift, overlap
-from studies.paper import quick
+from studies.companions import biases, drift, overlap
+from studies.paper import fewshot, quick
 
 
 def test_every_table_in_the_docs_is_what_its_result_file_gives(monkeypatch):
-    monkeypatch.setattr(oc, "_dataset", lambda config: pytest.fail("read the images"))
+    monkeypatch.setattr(oc, "load_dataset", lambda config: pytest.fail("read the images"))
     parts, shown = docs.everything(ROOT), set()
     for page in docs.pages(ROOT):
         text = page.read_text(encoding="utf-8")
         assert docs.filled(text, parts) == text, "run: bash reproduce.sh docs"
         shown |= set(docs.pictures(text))
     assert shown == {picture.stem for picture in ROOT.glob("docs/*.png")}
-
-
-def test_the_runs_that_the_docs_average_differ_only_in_their_seed():
-    found = records.read(ROOT / "studies/results/paper.jsonl")
-    for row, seeds in records.grouped(found, "label", "method", "triplets", "epochs").items():
-        first, *others = (record["config"] | {"seed": 0} for record in seeds)
-        assert all(config == first for config in others), row
 
 
 def test_rebuilding_the_docs_mends_an_edited_table_and_redraws_a_picture():
@@ -59,15 +53,6 @@ def test_every_result_names_its_settings_hardware_and_commit(path):
         assert line["config"] and line["hardware"] and re.fullmatch("[0-9a-f]{7,}", line["commit"])
 
 
-def test_quick_compares_five_methods(capsys):
-    quick.main(flags(**TINY | {"size": 8, "epochs": 1, "fraction": 1 / 256, "probe_epochs": 1}))
-    printed = capsys.readouterr()
-    methods = [line.split()[1] for line in printed.out.splitlines()[2:]]
-    assert (
-        methods == ["none", "dcl", "svm", "sparsemax", "anchor-svm"] and "(cvxopt)" in printed.err
-    )
-
-
 def test_the_benchmarks_ways_all_compute_the_same_step(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))  # lets its processes start from one import
     arguments = "--width 2 --stem-stride 2 --batch-size 4 --triplets 10 --rivals loop batched"
@@ -88,17 +73,7 @@ def test_the_loading_benchmark_writes_its_table(monkeypatch):
     assert "| 1,000 | 3 |" in Path("runs/loading.md").read_text()
 
 
-def test_untrained_is_the_encoder_that_a_run_starts_from():
-    config = common.small(
-        common.options(common.parser(""), ["--tiny"]), False, method="none", seed=3
-    )
-    oc.run(config)
-    torch.testing.assert_close(
-        common.untrained(config).state_dict(), oc.load_encoder(config.folder).state_dict()
-    )
-
-
-@pytest.mark.parametrize("study", [overlap, biases, drift, agreement])
+@pytest.mark.parametrize("study", [overlap, biases, drift])
 def test_each_study_writes_its_records_and_a_report_from_them(study):
     study.main(["--tiny", "--seeds", "1", "--out", "o"])
     stem = Path("o", study.__name__.rpartition(".")[2])
@@ -125,3 +100,57 @@ def test_reproduce_installs_only_for_a_command_that_lacks_something(command, ins
         == installs
         == bool(done.returncode)
     )
+
+
+def test_quick_compares_the_papers_methods_on_equal_triplets_in_an_aligned_table(capsys):
+    quick.main(["--steps", "3"])
+    lines = capsys.readouterr().out.splitlines()
+    rows = [" ".join(line.split()[:2]) for line in lines[2:6]]
+    assert rows == ["infonce 40", "dcl 40", "svm 40", "sparsemax all"]
+    assert len({*map(len, lines[:6])}) == 1 and "reproduce.sh" in lines[-1]
+
+
+def test_in_the_shipped_quick_runs_each_method_learns_and_is_steady():
+    found = records.grouped(records.read(records.SHIPPED / "quick.jsonl"), "method")
+    untrained = [r["accuracy"] for r in found.pop("none")]
+    for scores in ([r["accuracy"] for r in seeds] for seeds in found.values()):
+        assert len(scores) == 5 and min(scores) > max(untrained) and max(scores) - min(scores) <= 5
+
+
+def test_agreement_finds_the_true_error_within_its_bound():
+    agreement.main([*flags(**TINY), "--every=4"])
+    (line,) = records.read(Path("runs/benchmarks/agreement.jsonl"))
+    assert [*line["errors"]] == ["1", "5"]
+    for tol, (error, bound, _) in [x for at in line["errors"].values() for x in at.items()]:
+        assert 0 < error <= bound <= float(tol)
+
+
+def test_fewshot_tunes_on_held_out_images_and_pairs_its_draws(monkeypatch):
+    needs("timm"), needs("pytorch_metric_learning")
+    for i in range(30):
+        put(f"d/{i % 3}/{i}.png", Image.effect_noise((16, 16), 5 + 40 * (i % 3)))
+    arguments = "--data d --size 16 --shots 2 --rates 0.001 --lengths 1 2 --seeds 2"
+    fewshot.main(arguments.split())
+    found, text = records.read(Path("runs/fewshot/fewshot.jsonl")), Path("runs/fewshot/fewshot.md")
+    for method in fewshot.LOSSES:
+        trial, *draws = records.where(found, method=method)
+        scores, steps = trial["held_out"], {r["config"]["steps"] for r in draws}
+        assert "accuracy" not in trial and steps == {int(max(scores, key=scores.get))}
+        assert [r["config"]["seed"] for r in draws] == [
+            0,
+            1,
+        ] and f"| 2 | {method} |" in text.read_text()
+    monkeypatch.setattr(fewshot, "train", lambda *_: pytest.fail("trained again"))
+    fewshot.main(arguments.split())
+    with pytest.raises(ValueError, match="'0' has 8 training images.*--shots"):
+        fewshot.main([*arguments.split(), "--shots", "16"])
+
+
+def test_no_study_imports_another_or_a_private_name_of_the_module():
+    paths = [p for p in ROOT.glob("studies/*/*.py") if p.stem != "__main__"]
+    studies = {p.stem for p in paths if "def main(" in p.read_text("utf-8")}
+    for path in [*paths, ROOT / "studies/grid.py"]:
+        assert not re.search(r"\boc\._", source := path.read_text("utf-8")), path
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("studies"):
+                assert not studies & {*node.module.split("."), *(x.name for x in node.names)}, path

@@ -35,25 +35,29 @@ def test_a_gradient_scaler_scales_and_unscales_it():
     assert relative_error(flat_grad(model), expected) < 0.01
 
 
+@pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("off", [torch.no_grad, torch.inference_mode])
-def test_without_gradients_it_is_the_value_with_no_kernel(off):
-    model, views, triplets = batch(mlp)
-    _, f = loop_of_backwards(model, views, triplets)
+def test_it_has_one_value_whether_or_not_gradients_are_on(off, exact):
+    model, views, triplets = batch(convnet)
+    expected, on = oc.svm_loss(model, views, triplets, 0.25, exact=exact)
     with off():
-        loss, _ = oc.svm_loss(model, views.clone(), triplets, 0.25)
-    assert torch.allclose(loss, f.topk(4).values.mean()) and not loss.requires_grad
+        loss, svm = oc.svm_loss(model, views.clone(), triplets.clone(), 0.25, exact=exact)
+    assert loss == expected and svm.gap == on.gap and not loss.requires_grad
     assert all(p.grad is None for p in model.parameters())
-    assert oc.svm_loss(model, views, triplets, 0.25)[0] < loss
-
-
-def test_svm_backward_writes_grad_under_no_grad_and_refuses_inference_mode():
-    model, views, triplets = batch(mlp)
-    expected = true_step(model, views, triplets, 0.15)
-    with torch.no_grad():
+    step = true_step(model, views, triplets, 0.15)
+    with off():
         oc.svm_backward(model, views, triplets, 0.15, tol=1e-4)
-    assert relative_error(flat_grad(model), expected) < 1e-3
-    with torch.inference_mode(), pytest.raises(ValueError, match="parameters|gradient"):
-        oc.svm_backward(model, views, triplets, 0.15)
+    assert relative_error(flat_grad(model), step) < 1e-3
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_it_normalises_unless_told_not_to(normalize):
+    model, views, triplets = batch(mlp)
+    steps = [true_step(model, views, triplets, 0.3, normalize=on) for on in (False, True)]
+    oc.svm_backward(
+        model, views, triplets, 0.3, tol=1e-4, **{} if normalize else {"normalize": False}
+    )
+    assert relative_error(flat_grad(model), steps[normalize]) < 1e-3 < relative_error(*steps)
 
 
 @pytest.mark.parametrize("n", [3, 10])
@@ -61,6 +65,8 @@ def test_svm_backward_writes_grad_under_no_grad_and_refuses_inference_mode():
     "form",
     [
         lambda rows: tuple(rows.T),  # three tensors are columns, even if each has length 3
+        lambda rows: list(rows.T),
+        lambda rows: rows.tolist(),
         lambda rows: tuple(rows.tolist()),  # three lists are rows
         lambda rows: lambda z: rows,
         lambda rows: lambda z: tuple(rows.T),
@@ -132,5 +138,7 @@ def test_a_pair_miners_tuple_and_a_bad_ridge_are_refused():
     model, views, triplets = batch(mlp)
     with pytest.raises(ValueError, match="triplet miner"):
         oc.svm_loss(model, views, (*triplets.T, triplets[:, 0]), 1)
+    with pytest.raises(ValueError, match="stack rows"):
+        oc.svm_loss(model, views, list(triplets), 1)
     with pytest.raises(ValueError, match="^ridge is inf"):
         oc.contrastive_loss("sparsemax", model(views), triplets, ridge=math.inf)

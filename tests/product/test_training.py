@@ -1,10 +1,12 @@
 """The training loop, the encoder and the probe follow the protocol."""
 
 import copy
+import dataclasses
 import json
 import math
 import re
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -44,8 +46,15 @@ def test_each_method_steps_along_its_own_alpha_at_its_own_scale(method):
         alpha = torch.from_numpy(dense_dual(J @ J.T, f, C, eta, ridge, anchors))
         expected = alpha @ J
         loss = alpha @ f - 0.5 * eta * expected @ expected - 0.5 * ridge * 10 * alpha @ alpha
-    _, log = oc._backward(model, views, triplets, oc.Config(method=method, exact=True, C=0.3))
-    assert relative_error(flat_grad(model), expected) < 1e-6 and torch.allclose(log["loss"], loss)
+    _, log = oc.train_step(
+        model,
+        views,
+        triplets,
+        oc.Config(method=method, exact=True, C=0.3, batch_size=4, triplets=10),
+    )
+    assert relative_error(flat_grad(model), expected) < 1e-6 and float(
+        log["loss"]
+    ) == pytest.approx(loss.item())
 
 
 def test_added_negatives_count_against_their_own_anchor_alone():
@@ -54,17 +63,17 @@ def test_added_negatives_count_against_their_own_anchor_alone():
     z = twin(views)
     logits = torch.cat([(z @ z.T).fill_diagonal_(-math.inf), (extra * z[:, None]).sum(2)], 1)
     F.cross_entropy(logits / 0.07, torch.arange(8).roll(4)).backward()
-    oc._backward(model, views, triplets, oc.Config(method="infonce"), lambda *_: extra)
+    config = oc.Config(method="infonce", batch_size=4)
+    oc.train_step(model, views, triplets, config, add_negatives=lambda *_: extra)
     assert relative_error(flat_grad(model), flat_grad(twin)) < 1e-10
 
 
 @pytest.mark.parametrize("method", ["infonce", "lifted", "sparsemax", "uniform", "hardest"])
-def test_a_baseline_step_never_reads_a_value_from_the_device(method, monkeypatch):
-    monkeypatch.setattr(torch, "autocast", lambda *args: torch.enable_grad())
+def test_a_baseline_step_never_reads_a_value_from_the_device(method):
     config = oc.Config(method=method, width=16, centre=True)
     encoder = oc.Encoder(config).to("meta")  # holds no values, and mixes with no CPU tensor
-    views = oc._augment(torch.empty(128, 3, 32, 32, dtype=torch.uint8, device="meta"), 32)
-    oc._backward(encoder, views, oc.sample_triplets(64, config.n, device="meta"), config)
+    views = oc.augment(torch.empty(128, 3, 32, 32, dtype=torch.uint8, device="meta"), 32)
+    oc.train_step(encoder, views, oc.sample_triplets(64, config.n, device="meta"), config)
     assert all(p.grad.is_meta for p in encoder.parameters())
 
 
@@ -128,17 +137,17 @@ def test_after_step_can_end_the_run_and_the_callers_random_state_is_kept():
 
 
 def test_held_out_images_are_neither_pretrained_on_nor_fitted(monkeypatch):
-    pretrain, held_out = oc._subsets(1000, oc.Config(fraction=1, holdout=0.1))
+    pretrain, held_out = oc.subsets(1000, oc.Config(fraction=1, holdout=0.1))
     assert (
         sorted([*pretrain.tolist(), *held_out.tolist()]) == [*range(1000)] and len(held_out) == 100
     )
-    assert torch.equal(oc._subsets(1000, oc.Config(seed=5, holdout=0.1))[0], pretrain[:250])
-    sizes, probe = [], oc._linear_probe
+    assert torch.equal(oc.subsets(1000, oc.Config(seed=5, holdout=0.1))[0], pretrain[:250])
+    sizes, probe = [], oc.linear_probe
     monkeypatch.setattr(
-        oc, "_linear_probe", lambda *a: sizes.append((len(a[1]), len(a[2]))) or probe(*a)
+        oc, "linear_probe", lambda *a: sizes.append((len(a[1]), len(a[2]))) or probe(*a)
     )
     result = oc.run(oc.Config(**TINY, method="none", holdout=0.25))
-    assert sizes == [(2048, 1024), (1536, 512)]
+    assert sizes == [(2048, 1024), (1536, 512), (2048, 1024)]
     assert result["validation_accuracy"] == pytest.approx(result["accuracy"], abs=8)
 
 
@@ -170,9 +179,49 @@ def test_the_callers_matmul_precision_is_kept(matmul):
     assert matmul.fp32_precision == "tf32"
 
 
-def test_a_gpu_gets_tf32_for_the_run_alone(matmul, monkeypatch):
+def test_a_gpu_keeps_its_precision_and_no_other_gpu_is_seeded(matmul, monkeypatch):
+    seeded = []
     monkeypatch.setattr(torch.random, "fork_rng", lambda devices: torch.enable_grad())
+    monkeypatch.setattr(torch.cuda, "device", lambda d: seeded.append(d) or torch.enable_grad())
+    monkeypatch.setattr(torch.cuda, "manual_seed", seeded.append)
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda _: pytest.fail("seeded them all"))
     matmul.fp32_precision = "ieee"
-    with oc._isolated(torch.device("cuda")):
-        assert matmul.fp32_precision == "tf32"
-    assert matmul.fp32_precision == "ieee"
+    oc.run(oc.Config(**TINY, method="dcl"))
+    with oc._isolated(gpu := torch.device("cuda:1")):
+        oc._reseed(gpu, 0)
+        assert matmul.fp32_precision == "ieee" and seeded == [gpu, torch.initial_seed()]
+
+
+def test_a_changed_config_never_keeps_another_methods_defaults():
+    config = oc.Config()
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.method = "infonce"
+    for change in ({"method": "infonce"}, {"quick": True}, {"data": "photos"}):
+        with pytest.raises(ValueError, match="the default of the Config.*build a new Config"):
+            dataclasses.replace(dataclasses.replace(config, seed=1), **change)
+    assert dataclasses.replace(config, lr=0.1, method="uniform") == oc.Config(
+        lr=0.1, method="uniform"
+    )
+
+
+@pytest.mark.parametrize(
+    "answer, ends",
+    [
+        (2, False),
+        ("x", False),
+        (torch.ones(1), False),
+        (torch.tensor(True), True),
+        (np.True_, True),
+    ],
+)
+def test_only_a_boolean_from_after_step_ends_the_run(answer, ends):
+    result = oc.run(oc.Config(**TINY, method="dcl"), after_step=lambda step: answer)
+    assert sum(epoch["steps"] for epoch in result["history"]) == (1 if ends else 8)
+
+
+def test_a_run_inside_autocast_or_under_bfloat16_uses_its_current_weights():
+    plain = oc.run(oc.Config(**TINY, method="dcl"))["history"][-1]["loss"]
+    half = oc.run(oc.Config(**TINY, method="dcl", bfloat16=True))["history"][-1]["loss"]
+    with torch.autocast("cpu"):
+        inside = [oc.Config(**TINY, method="dcl", bfloat16=b, out=str(b)) for b in (False, True)]
+        assert [oc.run(config)["history"][-1]["loss"] for config in inside] == [plain, half]

@@ -47,7 +47,7 @@ def test_whole_views_have_the_distribution_of_torchvisions_pipeline():
     crop = T.RandomResizedCrop(8, (0.2, 1))
     pipeline = T.Compose([crop, T.RandomHorizontalFlip(), jitter, T.RandomGrayscale(0.2)])
     theirs = torch.stack([pipeline(image / 255) for _ in range(1500)])
-    ours = oc._augment(image.expand(6000, 3, 8, 8), 8)
+    ours = oc.augment(image.expand(6000, 3, 8, 8), 8)
     for statistic in (
         lambda x: x.mean((1, 2, 3)),  # brightness
         lambda x: (x[..., 0] - x[..., -1]).mean((1, 2)),  # flip, crop and contrast
@@ -59,4 +59,4 @@ def test_whole_views_have_the_distribution_of_torchvisions_pipeline():
 
 def test_strength_zero_leaves_images_as_they_are():
     images = torch.randint(256, (32, 3, 16, 16), dtype=torch.uint8)
-    assert torch.allclose(oc._augment(images, 16, 0), images / 255, atol=1e-5)
+    assert torch.allclose(oc.augment(images, 16, 0), images / 255, atol=1e-5)

@@ -51,7 +51,7 @@ def test_run_matches_a_plain_algorithm_1_step_for_step(solver, float64):
 
     with pytest.raises(Enough):
         oc.run(config, after_step=watch)
-    model = oc._new_encoder(config)
+    model = oc.new_encoder(config)
     start = torch.nn.utils.parameters_to_vector(copy.deepcopy(model).parameters()).detach()
     for found, plain in zip(ours, algorithm1(model, batches, 2, 2, 0.02, 0.3), strict=True):
         assert relative_error(found - start, plain - start) < 1e-4
@@ -73,6 +73,6 @@ def test_the_probe_matches_sgd_with_a_rate_that_falls_tenfold_at_60_and_80_perce
         torch.nn, "Linear", lambda *a, **k: made.append(type(linear)(*a)) or made[0]
     )
     torch.manual_seed(1)
-    predicted = oc._linear_probe(lambda index: 0.1 * x[index], labels, x, 10, 50)
+    predicted = oc.linear_probe(lambda index: 0.1 * x[index], labels, x, 10, 50)
     assert relative_error(made[0].weight.data, linear.weight.data) < 1e-5
     assert torch.equal(predicted, linear(x).argmax(1))

@@ -1,20 +1,25 @@
 """The family of SVMs: its primal and dual, its certificate, and the losses at eta = 0."""
 
+import algebra as s
 import numpy as np
 import pytest
 import scipy.optimize
+import sympy as sp
 import torch
-from hypothesis import given, settings
+from algebra import is_zero, near, value
+from hypothesis import given
 from hypothesis import strategies as st
 from toys import (
+    Unit,
     batch,
     dense_dual,
     flat_grad,
     loop_of_backwards,
+    lp_gap,
     membership,
     mlp,
-    networks,
-    relative_error,
+    primal_value,
+    problems,
     seeds,
 )
 
@@ -34,8 +39,7 @@ def members(draw):
 
 
 def ours(f, anchors, C, eta, ridge):
-    sizes = np.unique(anchors, return_counts=True)[1]
-    return oc._Dual(f, oc._Feasible(C, sizes), eta, ridge * len(f))
+    return oc._Dual(f, oc._Feasible(C, anchors), eta, ridge * len(f))
 
 
 def primal(G, f, anchors, C, eta, lam, delta, rho):
@@ -48,8 +52,34 @@ def primal(G, f, anchors, C, eta, lam, delta, rho):
     return 0.5 * eta * delta @ delta + huber.sum() - rho.mean(), gradient
 
 
+GROUPS = sp.Matrix([[1, 1, 0, 0], [0, 0, 1, 1]])
+DUAL = s.alpha.dot(s.f - s.eta * s.K * s.alpha / 2 - s.lam * s.alpha / 2)
+
+
+def example():
+    random = np.random.default_rng(0)
+    G, f, anchors = random.normal(size=(4, 3)), random.normal(size=4), np.array([0, 0, 1, 1])
+    return G, ours(f, anchors, 1, 0.3, 0.5), [(s.g, G), (s.f, f), (s.eta, 0.3), (s.lam, 2)]
+
+
+def test_the_familys_dual_follows_from_its_primal():
+    # huber(ξ) is the maximum over 0 ≤ α ≤ C of αξ − ½λα², and the least ξ is f − ηgΔ + ρ.
+    rho = s.vector("rho", 2)
+    xi = s.f - s.eta * s.g * s.delta + GROUPS.T * rho
+    L = s.eta * s.delta.dot(s.delta) / 2 + s.alpha.dot(xi - s.lam * s.alpha / 2) - sum(rho) / 2
+    slopes = sp.Matrix([L]).jacobian([*s.delta, *rho])
+    (found,) = sp.solve([*slopes], [*s.delta, s.alpha[1], s.alpha[3]], dict=True)
+    assert is_zero((s.delta - s.g.T * s.alpha).subs(found))
+    assert is_zero((GROUPS * s.alpha).subs(found) - sp.ones(2, 1) / 2)
+    assert is_zero(L.subs(found) - DUAL.subs(found))
+
+    G, dual, at = example()
+    solution = dual.solve_exactly(G @ G.T)
+    assert value(sp.expand(L.subs(found)), *at, (s.alpha, solution.alpha)) == near(solution.value)
+
+
 @given(members(), etas, ridges)
-def test_the_primal_and_the_dual_agree(member, eta, ridge):
+def test_the_familys_primal_and_the_dual_agree(member, eta, ridge):
     G, f, anchors, C = member
     lam, start = ridge * len(f), np.zeros(5 + len(set(anchors)))
     best = scipy.optimize.minimize(
@@ -58,12 +88,40 @@ def test_the_primal_and_the_dual_agree(member, eta, ridge):
     dual = ours(f, anchors, C, eta, ridge)
     solution = oc._solve_matrix_free(dual, lambda v: G @ (v @ G), lambda v: v, 1e-5)
     alpha = solution.alpha.numpy()
-    value = alpha @ f - 0.5 * eta * solution.step_norm**2 - 0.5 * lam * alpha @ alpha
-    assert value == pytest.approx(best.fun, abs=1e-7)
+    assert solution.value == pytest.approx(best.fun, abs=1e-7)
     assert alpha @ G == pytest.approx(best.x[:5], abs=1e-4)
     free = (alpha > 1e-3) & (alpha < C - 1e-3)
     if (membership(len(f), anchors) @ free).all():  # otherwise some ρ is not unique
         assert solution.rho == pytest.approx(best.x[5:].mean(), abs=1e-3)
+
+
+def test_the_certificate_is_the_squared_error_plus_terms_that_are_never_negative():
+    best = s.vector("beta", 4)
+    r, d = s.f - s.eta * s.K * s.alpha, best - s.alpha
+    rise = best.dot(r - s.lam * best / 2) - s.alpha.dot(r - s.lam * s.alpha / 2)  # h(α*) − h(α)
+    slope = sp.Matrix([DUAL]).jacobian(s.alpha).T.subs(dict(zip(s.alpha, best, strict=True)))
+    error = (s.g.T * d).dot(s.g.T * d)  # ‖Δ − Δ*‖²
+    # The last term is not negative because α* is optimal, and the gap is the largest rise.
+    assert is_zero(rise - (s.eta * error + s.lam * d.dot(d) / 2 + d.dot(slope)))
+
+    (G, dual, at), alpha = example(), np.array([0.1, 0.4, 0.45, 0.05])
+    gap, at = dual.certify(alpha, G @ (alpha @ G), "").gap, [*at, (s.alpha, alpha)]
+    assert value(rise, *at, (best, dual.best_response(value(r, *at)))) == near(gap)
+    assert 0 < value(s.eta * error, *at, (best, dual.solve_exactly(G @ G.T).alpha)) <= gap
+
+
+@given(problems(), seeds, st.sampled_from([1, 0.1, 1e-3]))
+def test_the_certificate_of_eq7_is_the_primal_less_the_dual(problem, seed, distance):
+    G, f, C = problem
+    K, random, C = G @ G.T, np.random.default_rng(seed), min(C, 1)
+    corners = [(1 - C * random.permutation(len(f))).clip(0, C) for _ in range(3)]
+    best = oc.solve_dual(K, f, C).alpha.numpy()
+    alpha = best + distance * (random.dirichlet([1, 1, 1]) @ corners - best)
+    found = oc._Dual(f, oc._Feasible(C, 0 * f), 1, 0).certify(alpha, K @ alpha, "any")
+    assert np.sum(((alpha - best) @ G) ** 2) <= found.gap + 1e-12
+    assert found.gap == pytest.approx(lp_gap(K, f, C, alpha), abs=1e-8)
+    dual = alpha @ f - 0.5 * alpha @ K @ alpha
+    assert found.gap == pytest.approx(primal_value(G, f, C, alpha @ G, found.rho) - dual, abs=1e-9)
 
 
 @given(members(), etas, st.just(0) | ridges, seeds, st.sampled_from([1, 0.1, 1e-3]))
@@ -79,27 +137,6 @@ def test_the_certificate_bounds_the_error_of_any_feasible_alpha(member, eta, rid
     assert eta * np.sum(((alpha - best) @ G) ** 2) <= gap + 1e-10
 
 
-@settings(max_examples=25)
-@given(networks, seeds, st.just(0) | etas, st.just(0) | ridges, st.booleans(), st.booleans())
-def test_both_paths_solve_every_member(network, seed, eta, ridge, per_anchor, exact):
-    model, views, triplets = batch(network, seed, n=16)
-    J, f = loop_of_backwards(model, views, triplets)
-    anchors = triplets[:, 0] if per_anchor else None
-    A = membership(16, anchors)
-    C = 1.3 / (len(A) * A.sum(1).min())
-    alpha = torch.from_numpy(dense_dual(J @ J.T, f, C, eta, ridge, anchors))
-    options = {"eta": eta, "ridge": ridge, "per_anchor": per_anchor, "exact": exact, "tol": 1e-4}
-    loss, solution = oc.svm_loss(model, views, triplets, C, **options)
-    loss.backward()
-    value = alpha @ f - 0.5 * eta * (alpha @ J).square().sum() - 8 * ridge * alpha @ alpha
-    assert loss.item() == pytest.approx(float(value), abs=1e-6) and torch.allclose(solution.f, f)
-    assert relative_error(flat_grad(model), solution.alpha @ J) < 1e-10
-    if eta or ridge:  # otherwise ties in f leave α free
-        assert relative_error(flat_grad(model), alpha @ J) < 2e-4
-    assert A @ solution.alpha.numpy() == pytest.approx(1 / len(A), abs=1e-12)
-    assert torch.equal(solution.support, solution.alpha > 1e-7)
-
-
 @given(seeds, st.integers(1, 24), ridges)
 def test_eta_zero_is_sparsemax(seed, n, ridge):
     model, views, triplets = batch(mlp, seed, n, batch_size=3)
@@ -111,8 +148,8 @@ def test_eta_zero_is_sparsemax(seed, n, ridge):
     assert loss.item() == pytest.approx(float(beta @ (f - 0.5 * ridge * n / G * beta)), abs=1e-8)
     assert torch.allclose(flat_grad(model), beta @ J, atol=1e-5)
     assert torch.allclose(oc.coefficients("sparsemax", f, anchors, ridge=ridge), beta, atol=1e-5)
-    value, svm = oc.svm_loss(model, views, triplets, 1, eta=0, ridge=ridge, per_anchor=True)
-    assert torch.allclose(G * svm.alpha, beta, atol=1e-5) and torch.allclose(G * value, loss)
+    mean, svm = oc.svm_loss(model, views, triplets, 1, eta=0, ridge=ridge, per_anchor=True)
+    assert torch.allclose(G * svm.alpha, beta, atol=1e-5) and torch.allclose(G * mean, loss)
     assert (svm.gap, svm.products) == (0, 0) and np.isnan(svm.step_norm)
 
 
@@ -123,10 +160,30 @@ def test_sparsemax_on_cases_worked_by_hand():
     assert oc.coefficients("sparsemax", f, anchors, ridge=0).tolist() == [1, 0.5, 0, 0, 0.5]
 
 
+def test_entropy_in_place_of_the_ridge_has_dcl_as_its_maximum():
+    beta, t = s.vector("beta", 4, positive=True), sp.Symbol("t", real=True)
+    objective = beta.dot(s.f - s.tau * beta.applyfunc(sp.log))
+    assert sp.hessian(objective, beta) == sp.diag(*(-s.tau / b for b in beta))  # it is concave
+    L = objective - t * (sum(beta) - 1)
+    unscaled = sp.Matrix([sp.solve(L.diff(b), b)[0] for b in beta])
+    weights, Z = (s.f / s.tau).applyfunc(sp.exp), sp.Symbol("Z", positive=True)
+    assert is_zero(unscaled * sp.exp(t / s.tau + 1) - weights)  # so β = exp(f/τ) / Z
+    best = objective.subs(dict(zip(beta, weights / Z, strict=True)))
+    assert is_zero(sp.expand_log(best) - s.tau * sp.log(Z) * sum(weights) / Z)  # τ log Z
+
+    z, rows = torch.randn(6, 3).double(), [[0, 1, n] for n in (2, 3, 4, 5)]
+    f, best = oc.triplet_values(z, rows), best.subs(Z, sum(weights))
+    at, loss = [(s.f, f), (s.tau, 0.7)], oc.contrastive_loss("dcl", z, rows, 0.7, normalize=False)
+    assert oc.coefficients("dcl", f, [0] * 4, 0.7).numpy() == near(
+        value(weights / sum(weights), *at)
+    )
+    assert float(loss) == near(value(best, *at))
+
+
 @given(seeds, st.integers(1, 10), st.floats(0.2, 2))
-def test_entropy_in_place_of_the_ridge_gives_dcl(seed, n, tau):
+def test_entropy_in_place_of_the_ridge_gives_dcl_for_many_anchors(seed, n, tau):
     model, views, triplets = batch(mlp, seed, n, batch_size=3)
-    z = model(views).detach()
+    z = Unit()(model(views)).detach()
     f, A = oc.triplet_values(z, triplets), membership(n, triplets[:, 0])
     G, values = len(A), f.numpy()
     best = scipy.optimize.minimize(  # max α·f − τ Σ α log α, by a general solver

@@ -119,6 +119,6 @@ def test_the_solution_is_frozen_float64_and_leaves_its_inputs_alone():
 @given(seeds, st.integers(1, 300), st.floats(1, 50), st.integers(-9, 9))
 def test_projection_finds_the_nearest_feasible_point(seed, n, nC, power):
     v, C = 10.0**power * np.random.default_rng(seed).normal(size=n), min(nC / n, 1)
-    alpha = oc._Feasible(C, [n]).project(v)
+    alpha = oc._Feasible(C, np.zeros(n)).project(v)
     assert alpha.min() >= 0 and alpha.max() <= C and alpha.sum() == pytest.approx(1, abs=1e-12)
     assert lp_gap(np.eye(n), v, C, alpha) <= 1e-10 * max(1, 10.0**power)
