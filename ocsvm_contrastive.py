@@ -854,8 +854,7 @@ class _Pass:
         self.random = torch.get_rng_state(), [torch.cuda.get_rng_state(g) for g in self.gpus]
         if not stateless:
             self.before = _State(model, lambda t: True)
-            with contextlib.suppress(Exception), _ForwardRules():  # then the replay will fail too
-                self.views = copy.deepcopy(views)  # the model may write to its input
+            self.views = _copied(views)  # the model may write to its input
         with torch.compiler.set_stance("force_eager"), self.record:  # compiled, it has no tangents
             self.z = embed(views)
         if not stateless:
@@ -1009,6 +1008,12 @@ class _ForwardRules(torch.overrides.TorchFunctionMode):
         return forward_ad.make_dual(y, y_dot)
 
 
+def _copied(views: Any) -> Any:
+    with contextlib.suppress(Exception), _ForwardRules():  # without a copy, a replay will fail
+        views = copy.deepcopy(views)
+    return views
+
+
 def _tangent(x: Tensor | None) -> Tensor | None:
     return None if x is None else forward_ad.unpack_dual(x).tangent
 
@@ -1061,10 +1066,13 @@ def svm_loss(
     def embed(views: Any) -> Tensor:
         return _as_embeddings(forward(model, views) if forward else model(views), normalize)
 
-    wanted = torch.is_grad_enabled()  # K needs gradients, even where the caller does not
-    with _ONE_THREAD, torch.inference_mode(False), torch.set_grad_enabled(wanted or eta > 0):
-        if not wanted and any(isinstance(x, Tensor) for x in tree_leaves(views)):
-            views = tree_map_only(Tensor, Tensor.clone, views)  # autograd refuses inference tensors
+    inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled() or eta > 0
+    with (
+        _ONE_THREAD,
+        torch.inference_mode(False),
+        torch.set_grad_enabled(gradients),
+    ):  # K needs them
+        views = _copied(views) if inference else views  # autograd refuses inference tensors
         first = _Pass(model, embed, views) if eta else None
         z = first.z if first else embed(views)
         found = triplets(z.detach()) if callable(triplets) else triplets
@@ -1084,9 +1092,11 @@ def svm_backward(
 ) -> DualSolution:
     """`svm_loss` with its options, and then the backward pass: add scale × Δ to `.grad`."""
     _require(math.isfinite(scale), f"scale is {scale}, but must be finite")
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.enable_grad():
         loss, solution = svm_loss(model, views, triplets, C, **options)
-        _require(loss.requires_grad, "the model's output has no gradient; is the model frozen?")
+        _require(
+            loss.requires_grad, "the output has no gradient; is the model frozen, or in inference?"
+        )
         with torch.autocast(loss.device.type, enabled=False):
             (scale * loss).backward()
     return solution
@@ -2070,7 +2080,7 @@ def load_dataset(config: Config) -> Images:
 
 # Which run a folder holds -------------------------------------------------------------------------
 
-_RELEASED = "59bc4f98b8a3"  # what _SOURCE is, unless this file has been edited
+_RELEASED = "1b0e8f03bf6d"  # what _SOURCE is, unless this file has been edited
 _SOURCE = _digest(re.sub(rf"#.*|\s|{_RELEASED}", "", Path(__file__).read_text("utf-8")))[:12]
 
 

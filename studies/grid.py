@@ -206,8 +206,9 @@ class Grid:
         if not (hopeless or (self.args.report and not self.known)):
             return False
         shipped = records.read(records.SHIPPED / f"{self.study}.jsonl")
+        print("Nothing was run." if hopeless else f"There are no runs in {str(self.out)!r}.")
         if shipped := records.where(shipped, dataset=c.dataset):
-            print("Nothing was run. These results ship with the project, from its small network:")
+            print("These results ship with the project, from its small network:")
             print(f"\n{table(shipped)}\n")
         if hopeless:
             images = 5000 if c.dataset == "stl10" else 50000

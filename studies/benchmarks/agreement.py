@@ -43,7 +43,7 @@ def one_table(found: list[Record]) -> report.Parts:
 
 
 def parts(found: list[Record]) -> report.Parts:
-    return report.separately(one_table, [record for record in found if "errors" in record])
+    return report.separately(one_table, found)
 
 
 def follow(config: oc.Config, every: int) -> Record:

@@ -59,9 +59,10 @@ def test_the_plain_loop_orders_more_triplets_of_new_items_than_it_did_at_first(s
 
 def test_fine_tuning_raises_the_score_on_test_images():
     needs("timm")
-    images = oc.shapes(32, 24, 80)
+    images = oc.shapes(32, 64, 120)
     for split, x in (("train", images.train), ("test", images.test)):
-        for i, pixels in enumerate(x):
+        tinted = x / 2 + 128 * torch.rand(len(x), 3, 1, 1) + 40 * torch.randn(x.shape)
+        for i, pixels in enumerate(tinted.clamp(0, 255).byte()):
             put(f"photos/{split}/{i % 4}/{i}.png", Image.fromarray(pixels.permute(1, 2, 0).numpy()))
     code = docs_code("docs/your-model.md")[0]
     exec(code.replace("size=96", "size=32"), scope := {})

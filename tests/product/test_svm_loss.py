@@ -45,7 +45,7 @@ def test_it_has_one_value_whether_or_not_gradients_are_on(off, exact):
     assert loss == expected and svm.gap == on.gap and not loss.requires_grad
     assert all(p.grad is None for p in model.parameters())
     step = true_step(model, views, triplets, 0.15)
-    with off():
+    with torch.no_grad():
         oc.svm_backward(model, views, triplets, 0.15, tol=1e-4)
     assert relative_error(flat_grad(model), step) < 1e-3
 
