@@ -15,7 +15,7 @@ from studies import flags, records
 from studies.records import Record
 
 SIZE, BATCH, TRIPLETS = 16, 16, 40
-# The best of 0.003, 0.01, 0.03, 0.1 and 0.3 for each, on other seeds and shapes than the table's.
+# The best of 0.003, 0.01, 0.03, 0.1 and 0.3 for each, in shorter runs on other seeds and shapes.
 RATES = {"none": 0, "infonce": 0.03, "dcl": 0.003, "svm": 0.1, "sparsemax": 0.3}
 LESSON = """\
 A toy this easy shows that each rule for α learns, and what it costs. It cannot rank them.
@@ -77,7 +77,7 @@ def parts(found: list[Record]) -> dict[str, Any]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = flags.Parser(__doc__, ["seed"], seeds=1)
-    parser.add_argument("--steps", type=int, default=200, help="of each method (default: 200)")
+    parser.add_argument("--steps", type=int, default=300, help="of each method (default: 300)")
     args, data, found = parser.read(argv, "runs"), oc.shapes(SIZE, 1024, 512), []
     threads, first = torch.get_num_threads(), args.base.get("seed", 0)
     torch.set_num_threads(1)  # quicker at this size, and the figures then ignore the core count

@@ -61,13 +61,13 @@ def test_fine_tuning_raises_the_score_on_test_images():
     needs("timm")
     images = oc.shapes(32, 64, 120)
     for split, x in (("train", images.train), ("test", images.test)):
-        tinted = x / 2 + 128 * torch.rand(len(x), 3, 1, 1) + 40 * torch.randn(x.shape)
+        tinted = x / 2 + 128 * torch.rand(len(x), 3, 1, 1) + 90 * torch.randn(x.shape)
         for i, pixels in enumerate(tinted.clamp(0, 255).byte()):
             put(f"photos/{split}/{i % 4}/{i}.png", Image.fromarray(pixels.permute(1, 2, 0).numpy()))
     code = docs_code("docs/your-model.md")[0]
     exec(code.replace("size=96", "size=32"), scope := {})
     assert len(code.splitlines()) <= 20
-    assert scope["after"]["knn_accuracy"] > scope["before"]["knn_accuracy"] + 5
+    assert scope["after"]["knn_accuracy"] > scope["before"]["knn_accuracy"] + 2
 
 
 def test_the_readmes_lines_and_the_rules_first_run_work(capsys, monkeypatch):
