@@ -54,6 +54,7 @@ from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torchvision.models.resnet import BasicBlock
 from tqdm import tqdm
@@ -311,11 +312,15 @@ def _jacobian(f: Tensor, weights: Sequence[Tensor]) -> Tensor:
     """J = ∂f/∂ω, [n, p]. BatchNorm couples the views, so each row is a whole backward pass."""
     _require_room(len(f), weights, f.device)
     J = f.new_empty(len(f), sum(w.numel() for w in weights))
-    with torch.autocast(f.device.type, enabled=False):
-        for i in range(len(f)):
-            row = torch.autograd.grad(f[i], weights, retain_graph=True, materialize_grads=True)
-            torch.cat([g.to_dense().flatten() for g in row], out=J[i])
+    for i in range(len(f)):
+        torch.cat([g.flatten() for g in _gradients(f[i], weights)], out=J[i])
     return J
+
+
+def _gradients(f: Tensor, weights: Sequence[Tensor], v: Tensor | None = None) -> list[Tensor]:
+    with torch.autocast(f.device.type, enabled=False):
+        found = torch.autograd.grad(f, weights, v, retain_graph=True, materialize_grads=True)
+    return [g.to_dense() for g in found]
 
 
 def _gram(J: Tensor) -> Tensor:
@@ -350,8 +355,7 @@ def _leaves(model: nn.Module, f: Tensor) -> list[Tensor]:
         grads = [w.grad for w in weights]  # such a node may run a backward pass of its own
         try:
             model.zero_grad()
-            with torch.autocast(f.device.type, enabled=False):
-                torch.autograd.grad(f.sum(), leaves, retain_graph=True, allow_unused=True)
+            _gradients(f.sum(), leaves)
             _require(all(w.grad is None for w in weights), "it wrote .grad")
         except (RuntimeError, ValueError) as error:
             if _out_of_memory(error):
@@ -784,10 +788,8 @@ class _State:
         self.stores += [vars(x) for x in held if not (callable(x) or isinstance(x, opaque))]
         self.met: dict[int, Any] = {}  # by id
         self.contents = self.duplicate(self.read(), self.met)
-        usable = (
-            t for t in self.met.values() if torch.is_tensor(t) and not nn.parameter.is_lazy(t)
-        )
-        self.copies = {t: t.detach().clone() for t in usable if may_change(t)}
+        tensors = filter(torch.is_tensor, self.met.values())
+        self.copies = {t: t.detach().clone() for t in tensors if not is_lazy(t) and may_change(t)}
         self.versions = {t: t._version for t in self.copies if not t.is_inference()}
 
     def read(self) -> list[dict[str, Any]]:
@@ -918,11 +920,8 @@ class Kernel:
         if not all(id(w) in first.before.met for w in weights):
             raise _NoForwardMode("it trains a tensor that the model did not hold")
         with _ONE_THREAD:
-            with torch.autocast(f.device.type, enabled=False), first.after.on_loan():
-                dz, *step = torch.autograd.grad(
-                    f, [first.z, *weights], v := v.to(f), retain_graph=True, materialize_grads=True
-                )
-            step = [g.to_dense() for g in step]
+            with first.after.on_loan():
+                dz, *step = _gradients(f, [first.z, *weights], v := v.to(f))
             norm = torch.nn.utils.get_total_norm(step).double()
             unit = torch.exp2(torch.frexp(norm).exponent.double())  # keeps float16 in range
             step = [g / unit for g in step]
@@ -944,6 +943,7 @@ class _ForwardRules(torch.overrides.TorchFunctionMode):
     """
 
     ATTENTION = (F.scaled_dot_product_attention, F.multi_head_attention_forward)
+    in_checkpoint = staticmethod(lambda: torch._C._autograd._top_saved_tensors_default_hooks(True))
 
     def __init__(self, first: "_ForwardRules | None" = None) -> None:
         self.recorded: list[tuple[Tensor, Tensor, tuple[int, int]]] = []
@@ -964,9 +964,7 @@ class _ForwardRules(torch.overrides.TorchFunctionMode):
             result = self.convolution(*args)
         elif func is F.batch_norm and self.replay and kwargs["training"]:
             result = self.batch_norm(args[0], kwargs["weight"], kwargs["bias"], kwargs["eps"])
-        elif func in self.ATTENTION and not torch._C._autograd._top_saved_tensors_default_hooks(
-            True
-        ):
+        elif func in self.ATTENTION and not self.in_checkpoint():
             with sdpa_kernel(SDPBackend.MATH):  # as a replay must; a checkpoint would redo it fused
                 result = func(*args, **kwargs)
         else:
@@ -1067,11 +1065,8 @@ def svm_loss(
         return _as_embeddings(forward(model, views) if forward else model(views), normalize)
 
     inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled() or eta > 0
-    with (
-        _ONE_THREAD,
-        torch.inference_mode(False),
-        torch.set_grad_enabled(gradients),
-    ):  # K needs them
+    torch.clear_autocast_cache()  # K needs gradients, and a cast made under `no_grad` has none
+    with _ONE_THREAD, torch.inference_mode(False), torch.set_grad_enabled(gradients):
         views = _copied(views) if inference else views  # autograd refuses inference tensors
         first = _Pass(model, embed, views) if eta else None
         z = first.z if first else embed(views)
@@ -1094,9 +1089,7 @@ def svm_backward(
     _require(math.isfinite(scale), f"scale is {scale}, but must be finite")
     with torch.enable_grad():
         loss, solution = svm_loss(model, views, triplets, C, **options)
-        _require(
-            loss.requires_grad, "the output has no gradient; is the model frozen, or in inference?"
-        )
+        _require(loss.requires_grad, "there is no gradient; is the model frozen, or in inference?")
         with torch.autocast(loss.device.type, enabled=False):
             (scale * loss).backward()
     return solution
@@ -2080,7 +2073,7 @@ def load_dataset(config: Config) -> Images:
 
 # Which run a folder holds -------------------------------------------------------------------------
 
-_RELEASED = "1b0e8f03bf6d"  # what _SOURCE is, unless this file has been edited
+_RELEASED = "6b554330d64c"  # what _SOURCE is, unless this file has been edited
 _SOURCE = _digest(re.sub(rf"#.*|\s|{_RELEASED}", "", Path(__file__).read_text("utf-8")))[:12]
 
 
