@@ -544,9 +544,10 @@ class _Feasible:
 
     def __init__(self, C: float, labels: NDArray[Any], stretch: bool = False) -> None:
         _, self.group, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-        self.order = labels.argsort(kind="stable") if (np.diff(labels) < 0).any() else slice(None)
+        order, shuffled = labels.argsort(kind="stable"), (np.diff(labels) < 0).any()
+        self.order, self.back = (order, order.argsort()) if shuffled else (slice(None),) * 2
         self.starts, self.total, fewest = sizes.cumsum() - sizes, 1 / len(sizes), sizes.min()
-        C = max(C, self.total / fewest) if stretch else C
+        self.sizes, C = sizes, max(C, self.total / fewest) if stretch else C
         _require_feasible(fewest, C, self.total, "for one anchor, " * (self.total < 1))
         self.C = min(float(C), self.total)
         self.k = min(math.ceil(self.total / self.C - 1e-12), fewest)  # the fewest that can fill it
@@ -564,7 +565,7 @@ class _Feasible:
 
     def centred(self, r: Array) -> Array:
         """r less its pivots. That changes no solution, and stops a large f rounding Kα away."""
-        return r - self.pivots(r)[self.group]
+        return r - self.pivots(r).repeat(self.sizes)[self.back]
 
     def project(self, v: Array, near: Array | None = None) -> Array:
         """The feasible α nearest to v: clip(v + t, 0, C), with the t that gives the right sums."""
@@ -573,7 +574,7 @@ class _Feasible:
         if near is not None:  # a feasible guess at the answer
             t = ((self.total - self.sums(v * (near > 0))) / self.sums(near > 0)).clip(0, C)
         for _ in range(100):  # Newton's method on t, or bisection where that leaves the bracket
-            alpha = (v + t[self.group]).clip(0, C)
+            alpha = (v + t.repeat(self.sizes)[self.back]).clip(0, C)
             excess = self.sums(alpha) - self.total
             low, high = np.where(excess > 0, low, t), np.where(excess > 0, t, high)
             done = (np.abs(excess) < 1e-14 * self.total) | (low == high)
@@ -2073,7 +2074,7 @@ def load_dataset(config: Config) -> Images:
 
 # Which run a folder holds -------------------------------------------------------------------------
 
-_RELEASED = "6b554330d64c"  # what _SOURCE is, unless this file has been edited
+_RELEASED = "2b5aac78ec22"  # what _SOURCE is, unless this file has been edited
 _SOURCE = _digest(re.sub(rf"#.*|\s|{_RELEASED}", "", Path(__file__).read_text("utf-8")))[:12]
 
 
