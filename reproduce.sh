@@ -61,4 +61,5 @@ fi
 export MALLOC_MMAP_MAX_=${MALLOC_MMAP_MAX_:-0} MALLOC_TRIM_THRESHOLD_=${MALLOC_TRIM_THRESHOLD_:-4000000000}
 export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
 if [[ $1 == test ]]; then cd "$root"; fi
-exec "$python" -m "${program[@]}" "${@:2}"
+# -P: run this checkout's code, even from a folder that holds another copy.
+exec "$python" -P -m "${program[@]}" "${@:2}"

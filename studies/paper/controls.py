@@ -26,7 +26,7 @@ STARTS: dict[str, dict[str, Any]] = {  # each contestant's first trial
     "sparsemax-all": {"method": "sparsemax", "triplets": "all", "lr": 0.4},
 }
 WITH_KERNEL = {"no-kernel-100": "ridged-svm-100", "sparsemax-all": "anchor-svm-all"}
-VARIED = ("method", "triplets", "epochs", "C", "eta", "ridge", "eps", "tol", "rule")  # by label
+VARIED = ("method", "triplets", "epochs", "schedule", "C", "eta", "ridge", "eps", "tol", "rule")
 TRIALS = 6
 Point = tuple[int, int]  # the start's rate × 3^i, and its weight decay × 4^j
 SIDES = [(1, 0), (-1, 0), (0, 1), (0, -1)]

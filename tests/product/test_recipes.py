@@ -16,9 +16,8 @@ import ocsvm_contrastive as oc
 
 @pytest.fixture
 def scope():
-    """What the page's plain loop leaves behind."""
-    scope = {}
-    exec(docs_code("docs/your-model.md")[1], scope)
+    """What the page's plain loop sets up."""
+    exec(docs_code("docs/your-model.md")[1].partition("for batch")[0], scope := {})
     return scope
 
 
@@ -49,10 +48,10 @@ def plain_loop(model, views, triplets, C, **options):
 
 def test_the_plain_loop_orders_more_triplets_of_new_items_than_it_did_at_first(scope):
     views, rows = scope["two_views"](torch.randn(64, 20)), oc.sample_triplets(64)
-    exec(docs_code("docs/your-model.md")[1].partition("for batch")[0], fresh := {})
+    exec(docs_code("docs/your-model.md")[1], trained := {})
     before, after = (
         (oc.triplet_values(F.normalize(s["model"].eval()(views)), rows) < 0).float().mean()
-        for s in (fresh, scope)
+        for s in (scope, trained)
     )
     assert after > before + 0.15
 
