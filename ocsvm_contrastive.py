@@ -545,7 +545,8 @@ class _Feasible:
     def __init__(self, C: float, labels: NDArray[Any], stretch: bool = False) -> None:
         _, self.group, sizes = np.unique(labels, return_inverse=True, return_counts=True)
         order, shuffled = labels.argsort(kind="stable"), (np.diff(labels) < 0).any()
-        self.order, self.back = (order, order.argsort()) if shuffled else (slice(None),) * 2
+        self.order: Any = order if shuffled else slice(None)  # puts each group's together
+        self.back: Any = order.argsort() if shuffled else slice(None)
         self.starts, self.total, fewest = sizes.cumsum() - sizes, 1 / len(sizes), sizes.min()
         self.sizes, C = sizes, max(C, self.total / fewest) if stretch else C
         _require_feasible(fewest, C, self.total, "for one anchor, " * (self.total < 1))
@@ -2074,7 +2075,7 @@ def load_dataset(config: Config) -> Images:
 
 # Which run a folder holds -------------------------------------------------------------------------
 
-_RELEASED = "2b5aac78ec22"  # what _SOURCE is, unless this file has been edited
+_RELEASED = "adfb779f8589"  # what _SOURCE is, unless this file has been edited
 _SOURCE = _digest(re.sub(rf"#.*|\s|{_RELEASED}", "", Path(__file__).read_text("utf-8")))[:12]
 
 
