@@ -171,7 +171,8 @@ class Grid:
         return self.known.get(self.folder(cell).name, {})
 
     def result(self, cell: Cell) -> Record | None:
-        return self.record(cell) if self.record(cell).get("accuracy") is not None else None
+        record = self.record(cell)
+        return record if record.get("accuracy") is not None else None
 
     def settled(self, cell: Cell) -> bool:
         """To diverge is a result too, which another try would only repeat."""

@@ -38,6 +38,12 @@ def merit(trial: Record) -> float:
     return 0 if trial["collapsed"] or trial.get("diverged") else trial["validation_accuracy"]
 
 
+def outcome(trial: Record) -> str:
+    if trial.get("diverged"):
+        return "diverged"
+    return f"{score:.1f}" if (score := merit(trial)) else "collapsed"
+
+
 def next_point(scores: dict[Point, float]) -> Point:
     """An untried neighbour of the best so far: past an edge at which that lies, if there is one."""
     if not scores:
@@ -77,17 +83,7 @@ def one_contest(found: list[Record]) -> report.Parts:
         firsts = {p: min(seeds, key=lambda r: r["config"]["seed"]) for p, seeds in points.items()}
         held_out = {point: merit(trial) for point, trial in firsts.items()}
         if label not in finals:
-            tried = [
-                "{:g}, {:g}: ".format(*point)
-                + (
-                    f"{x:.1f}"
-                    if x
-                    else "diverged"
-                    if firsts[point].get("diverged")
-                    else "collapsed"
-                )
-                for point, x in held_out.items()
-            ]
+            tried = [f"{lr:g}, {decay:g}: {outcome(r)}" for (lr, decay), r in firsts.items()]
             search.append([label, *tried, *[""] * (TRIALS - len(points))])
         best = max(held_out, key=held_out.__getitem__)
         edge = any(
@@ -107,14 +103,11 @@ def one_contest(found: list[Record]) -> report.Parts:
 
 
 def parts(found: list[Record]) -> report.Parts:
-    def contest_epochs(r: Record) -> int:
-        """A run that was given more epochs belongs to the contest that came just before it."""
-        before = reversed(found[: found.index(r) + 1])
-        return next((x for x in before if "as long" not in x["config"]["label"]), r)["config"][
-            "epochs"
-        ]
-
-    lines = [r | {"config": r["config"] | {"length": contest_epochs(r)}} for r in found]
+    lines, length = [], None
+    for r in found:  # a run that was given more epochs belongs to the contest just before it
+        config = r["config"]
+        length = length if "as long" in config["label"] else config["epochs"]
+        lines.append(r | {"config": config | {"length": length or config["epochs"]}})
     return report.separately(one_contest, lines, ("label", "lr", "weight_decay"), VARIED)
 
 
