@@ -10,7 +10,7 @@ the paper takes it from a one-class SVM over the ∇f_i (Eq. 7). Each part uses 
 
     I    The paper: `triplet_values`, Table 1, `triplet_kernel`, `solve_dual` and `scp_step`.
     II   Beyond it: a family of SVMs, its matrix-free solver, `Kernel` and `svm_loss`.
-    III  The experiment: `Config`, `augment`, `Encoder`, the rules, `train_step` and `evaluate`.
+    III  The experiment: `Config`, `augment`, `Encoder`, the rules, `training_steps` and `evaluate`.
     IV   Files and the command line: `load_images`, `run`, `load_encoder` and `main`.
 """
 
@@ -35,10 +35,11 @@ import time
 import unicodedata
 import warnings
 import zipfile
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import InitVar, asdict, dataclass, field, fields, replace
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any, NamedTuple, NoReturn
@@ -298,8 +299,7 @@ def triplet_gradients(model: nn.Module, views: Any, triplets: Triplets) -> Tenso
     model = copy.deepcopy(model, {id(t): t.detach() for t in held if not t.is_leaf})
     with torch.enable_grad(), torch.compiler.set_stance("force_eager"):
         f = triplet_values(model(views), triplets)
-        _leaves(model, f)  # refuses a model that hides gradients from autograd
-        return _jacobian(f, [w for w in model.parameters() if w.requires_grad])
+        return _jacobian(f, _trainable(model, f))
 
 
 def triplet_kernel(model: nn.Module, views: Any, triplets: Triplets) -> Tensor:
@@ -339,23 +339,16 @@ def _require_room(n: int, weights: Sequence[Tensor], device: torch.device) -> No
     _require(need <= room, f"{cause}; use fewer triplets, or the fast step (no --exact)")
 
 
-def _leaves(model: nn.Module, f: Tensor) -> list[Tensor]:
-    """The tensors whose `.grad` a backward pass from f would write. All must be visible."""
-    weights = [w for w in model.parameters() if w.requires_grad]
+def _trainable(model: nn.Module, f: Tensor) -> list[Tensor]:
+    """The trainable parameters, once it is certain that autograd shows all of f's gradient."""
+    weights: list[Tensor] = [w for w in model.parameters() if w.requires_grad]
     _require(weights, "the model has no trainable parameters; unfreeze some")
     _require(f.requires_grad, "the model's output does not depend on its parameters")
-    nodes: dict[Any, None] = {}
-    stack = [f.grad_fn]
-    while stack:
-        if (node := stack.pop()) is not None and node not in nodes:
-            nodes[node] = None
-            stack += [parent for parent, _ in node.next_functions]
-    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
-    if any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes):
+    if any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in _graph(f)):
         grads = [w.grad for w in weights]  # such a node may run a backward pass of its own
         try:
             model.zero_grad()
-            _gradients(f.sum(), leaves)
+            _gradients(f.sum(), _leaves(f))
             _require(all(w.grad is None for w in weights), "it wrote .grad")
         except (RuntimeError, ValueError) as error:
             if _out_of_memory(error):
@@ -365,7 +358,22 @@ def _leaves(model: nn.Module, f: Tensor) -> list[Tensor]:
         finally:
             for w, grad in zip(weights, grads, strict=True):
                 w.grad = grad
-    return leaves
+    return weights
+
+
+def _leaves(f: Tensor) -> list[Tensor]:
+    """The tensors whose `.grad` a backward pass from f would write."""
+    return [node.variable for node in _graph(f) if hasattr(node, "variable")]
+
+
+def _graph(f: Tensor) -> Iterable[Any]:
+    nodes: dict[Any, None] = {}
+    stack = [f.grad_fn]
+    while stack:
+        if (node := stack.pop()) is not None and node not in nodes:
+            nodes[node] = None
+            stack += [parent for parent, _ in node.next_functions]
+    return nodes
 
 
 def _out_of_memory(error: BaseException) -> bool:
@@ -419,7 +427,7 @@ def scp_step(
 ) -> DualSolution:
     """One step of Algorithm 1, as printed. Repeated over batches, that is the whole algorithm."""
     f = triplet_values(model(views), triplets)
-    J = _jacobian(f, [w for w in model.parameters() if w.requires_grad])  # Eq. 5: linearise f
+    J = _jacobian(f, _trainable(model, f))  # Eq. 5: linearise f
     solution = solve_dual(_gram(J), f, C)  # Eqs. 13 and 7: the SVM with the tangent kernel
     optimiser.zero_grad()
     f.backward(solution.alpha.to(f))  # Eq. 8: Δ = Σ α_i ∇f_i
@@ -437,9 +445,10 @@ def _to_host(x: Tensor | ArrayLike, name: str) -> Array:
     return array
 
 
-def _require_feasible(n: int, C: float, total: float = 1, where: str = "") -> None:
-    cause = f"{where}{n} weights of at most C = {C:g} cannot sum to {total:g}"
+def _require_feasible(n: int, C: float, total: float = 1) -> None:
+    cause = f"{n} weights of at most C = {C:g} cannot sum to {total:g}"
     remedy = f"raise C to {total / n:g} or more, or use more triplets"
+    cause += ", the share of one anchor" * (total < 1)
     _require(n * C >= total * (1 - 1e-12), f"the dual is infeasible: {cause}; {remedy}")
 
 
@@ -542,16 +551,14 @@ def _polish(alpha: Array, K: Array, f: Array, C: float) -> Array:
 class _Feasible:
     """The family's constraints on α, given a label of each triplet's group."""
 
-    def __init__(self, C: float, labels: NDArray[Any], stretch: bool = False) -> None:
-        _, self.group, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    def __init__(self, C: float, labels: NDArray[Any]) -> None:
+        _, self.group, self.sizes = np.unique(labels, return_inverse=True, return_counts=True)
         order, shuffled = labels.argsort(kind="stable"), (np.diff(labels) < 0).any()
         self.order: Any = order if shuffled else slice(None)  # puts each group's together
         self.back: Any = order.argsort() if shuffled else slice(None)
-        self.starts, self.total, fewest = sizes.cumsum() - sizes, 1 / len(sizes), sizes.min()
-        self.sizes, C = sizes, max(C, self.total / fewest) if stretch else C
-        _require_feasible(fewest, C, self.total, "for one anchor, " * (self.total < 1))
-        self.C = min(float(C), self.total)
-        self.k = min(math.ceil(self.total / self.C - 1e-12), fewest)  # the fewest that can fill it
+        self.starts, self.total = self.sizes.cumsum() - self.sizes, 1 / len(self.sizes)
+        self.C = float(np.clip(C, self.total / self.sizes.min(), self.total))  # raised, if too low
+        self.k = min(math.ceil(self.total / self.C - 1e-12), self.sizes.min())  # how many fill it
 
     def sums(self, x: NDArray[Any]) -> Array:
         return np.add.reduceat(x[self.order], self.starts, dtype=np.float64)
@@ -587,14 +594,12 @@ class _Feasible:
         return alpha
 
 
-@dataclass(frozen=True)
 class _Dual:
     """One member of the family, all but its kernel."""
 
-    f: Array
-    feasible: _Feasible
-    eta: float
-    lam: float
+    def __init__(self, f: Tensor, groups: NDArray[Any], C: float, eta: float, ridge: float) -> None:
+        self.f, self.feasible = _to_host(f, "f"), _Feasible(C, groups)
+        self.eta, self.lam = eta, ridge * len(f)
 
     def best_response(self, r: Array) -> Array:
         """The feasible β that maximises h(β) = β·r − ½λ‖β‖². At r = f it solves the η = 0 dual."""
@@ -904,10 +909,9 @@ class Kernel:
         """ω: all that the step would train, be it the model's or not, but no mere input."""
         model, passing = self.first.model, self.first.inputs | self.first.record.temporaries
         with self.first.after.on_loan():
-            leaves = _leaves(model, self.f)
-        found = [t for t in leaves if isinstance(t, nn.Parameter) or id(t) not in passing]
+            place = {w: i for i, w in enumerate(_trainable(model, self.f))}
+        found = [t for t in _leaves(self.f) if isinstance(t, nn.Parameter) or id(t) not in passing]
         _require(found, "the model's output does not depend on its parameters")
-        place: dict[Tensor, int] = {w: i for i, w in enumerate(model.parameters())}
         return sorted(found, key=lambda w: place.get(w, len(place)))
 
     def matrix(self) -> Tensor:
@@ -1061,7 +1065,8 @@ def svm_loss(
     for name, value in (("eta", eta), ("ridge", ridge)):
         _require(0 <= value < math.inf, f"{name} is {value}, but must be finite and not negative")
     if not (mined := callable(triplets) or _is_columns(triplets)):  # before the model is touched
-        _Feasible(C, _as_rows(triplets).numpy(force=True)[:, 0] * bool(per_anchor))
+        sizes = Counter((_as_rows(triplets)[:, 0] * bool(per_anchor)).tolist()).values()
+        _require_feasible(min(sizes), C, 1 / len(sizes))
 
     def embed(views: Any) -> Tensor:
         return _as_embeddings(forward(model, views) if forward else model(views), normalize)
@@ -1076,8 +1081,7 @@ def svm_loss(
         f = _values(z, rows := _as_rows(found, len(z), mined).to(z.device))
         solution = DualSolution(f.detach(), f.detach(), 0.0, math.nan, 0.0, "closed-form", 0.0)
         if len(on_host := rows.numpy(force=True)):
-            feasible = _Feasible(C, on_host[:, 0] * bool(per_anchor), stretch=mined)
-            dual = _Dual(_to_host(f, "f"), feasible, eta, ridge * len(f))
+            dual = _Dual(f, on_host[:, 0] * bool(per_anchor), C, eta, ridge)
             K = Kernel(first, f, rows) if first else None
             solution = _solve_svm(dual, on_host, K, exact, tol)
     solution = replace(solution, alpha=solution.alpha.to(f), f=f.detach())
@@ -1224,7 +1228,7 @@ class Config:
             _require(fits, f"--triplets is {self.triplets!r}, but must be {must}")
             vars(self)["triplets"] = int(self.triplets)
         if self.method == "anchor-svm" and self.triplets != "all":  # an anchor may have just one
-            _Feasible(self.C, np.arange(min(self.n, 2 * self.batch_size)))
+            _require_feasible(1, self.C, 1 / min(self.n, 2 * self.batch_size))
         elif self.method in (*SVMS, "hardest"):
             _require_feasible(self.n, self.C)
         _require(self.data != "", "--data is empty; give a folder or archive of images")
@@ -1270,16 +1274,11 @@ def augment(images: Tensor, size: int, strength: float = 1.0) -> Tensor:
     """
     boxes = _crop_boxes(images, min_area=0.2**strength)
     flips = torch.rand(len(images), device=images.device) < 0.5 * min(strength, 1)
-    x = _crop_and_flip(images, boxes, flips, size)
+    x = _resized_crop(images, boxes, flips, size)
     u = torch.rand(len(x), 10, device=x.device)
     amounts = (2 * u[:, :4] - 1) * strength * (u[:, 4:5] < 0.8)
     x = _jitter(x, 1 + 0.4 * amounts[:, :3], 0.1 * amounts[:, 3], order=u[:, 5:9].argsort(1))
     return torch.where(u[:, 9].view(-1, 1, 1, 1) < 0.2 * strength, _grey(x), x)
-
-
-def _crop_and_flip(images: Tensor, boxes: Tensor, flips: Tensor, size: int) -> Tensor:
-    x = _resized_crop(images / 255, boxes, size)
-    return torch.where(flips.view(-1, 1, 1, 1), x.flip(3), x)
 
 
 def _crop_boxes(images: Tensor, min_area: float) -> Tensor:
@@ -1293,15 +1292,16 @@ def _crop_boxes(images: Tensor, min_area: float) -> Tensor:
     return torch.cat([(u[2, :, :2] * (side - extent + 1)).floor(), extent], 1)
 
 
-def _resized_crop(x: Tensor, boxes: Tensor, size: int) -> Tensor:
-    """Antialiased bilinear resampling of each image's box, as one matrix per axis."""
+def _resized_crop(images: Tensor, boxes: Tensor, flips: Tensor, size: int) -> Tensor:
+    """Antialiased bilinear resampling of each image's box, as one matrix per axis; then a flip."""
     start, extent = boxes[:, :2, None, None], boxes[:, 2:, None, None]  # [N, 2, 1, 1]
-    source = torch.arange(x.shape[-1], device=x.device) + 0.5 - start
-    target = (torch.arange(size, device=x.device)[:, None] + 0.5) * extent / size
+    source = torch.arange(images.shape[-1], device=images.device) + 0.5 - start
+    target = (torch.arange(size, device=images.device)[:, None] + 0.5) * extent / size
     weights = (1 - (source - target).abs() / (extent / size).clamp(min=1)).clamp(min=0)
     weights = weights * ((source > 0) & (source < extent))  # [N, 2, size, S]
     weights = weights / weights.sum(3, keepdim=True)
-    return weights[:, :1] @ x @ weights[:, 1:].mT
+    x = weights[:, :1] @ (images / 255) @ weights[:, 1:].mT
+    return torch.where(flips.view(-1, 1, 1, 1), x.flip(3), x)
 
 
 def _jitter(x: Tensor, factors: Tensor, hue: Tensor, order: Tensor) -> Tensor:
@@ -1424,9 +1424,8 @@ def _loss_rule(config: Config, log: Log, f: Tensor, triplets: Tensor, K: Kernel)
 
 def _svm_rule(config: Config, log: Log, f: Tensor, triplets: Tensor, K: Kernel) -> Tensor:
     """Eq. 7, or another member of its family."""
-    rows = triplets.numpy(force=True)
-    feasible = _Feasible(config.C, rows[:, 0] * (config.method == "anchor-svm"), stretch=True)
-    dual = _Dual(_to_host(f, "f"), feasible, config.eta, config.ridge * len(f))
+    rows, per_anchor = triplets.numpy(force=True), config.method == "anchor-svm"
+    dual = _Dual(f, rows[:, 0] * per_anchor, config.C, config.eta, config.ridge)
     svm = _solve_svm(dual, rows, K, config.exact, config.tol)
     log |= {"loss": svm.value, "support_vectors": svm.support.sum(), "gap": svm.gap}
     log |= {"products": svm.products, "solver": svm.solver}
@@ -1494,14 +1493,46 @@ def train_step(
     return alpha, {"loss": alpha @ f, "mean_f": f.mean(), "spread": spread} | log
 
 
-def _batches(images: Tensor, subset: Tensor, config: Config, epoch: int) -> Iterator[Any]:
-    """The views and triplets of each step of one pass over `images[subset]`."""
-    _reseed(images.device, config.seed, 1, epoch)  # so that a checkpoint needs no random state
+def training_steps(
+    encoder: Encoder,
+    images: Tensor,
+    config: Config,
+    optimiser: torch.optim.Optimizer | None = None,
+    first_epoch: int = 0,
+    **hooks: Any,
+) -> Iterator[tuple[Tensor, Tensor, Tensor, Log]]:
+    """Take the steps of a run one by one, and yield each one's views, triplets, α and log."""
     B, n = config.batch_size, None if config.triplets == "all" else config.n
-    order = subset.to(images.device)[torch.randperm(len(subset), device=images.device)]
-    for batch in order.split(B)[: len(subset) // B]:
-        views = augment(images[batch.repeat(2)], config.size, config.strength)
-        yield views, sample_triplets(B, n, device=views.device)
+    subset = subsets(len(images), config)[0].to(images.device)
+    optimiser = optimiser or _sgd(encoder, config)
+    for epoch in range(first_epoch, config.epochs):
+        _reseed(images.device, config.seed, 1, epoch)  # so that a checkpoint needs no random state
+        optimiser.param_groups[0]["lr"] = _learning_rate(config, epoch)
+        order = subset[torch.randperm(len(subset), device=images.device)]
+        for batch in order.split(B)[: len(subset) // B]:
+            views = augment(images[batch.repeat(2)], config.size, config.strength)
+            triplets = sample_triplets(B, n, device=images.device)
+            optimiser.zero_grad()
+            alpha, log = train_step(encoder.train(), views, triplets, config, **hooks)
+            optimiser.step()
+            yield views, triplets, alpha, log
+
+
+def subsets(count: int, config: Config) -> tuple[Tensor, Tensor]:
+    """The training images to pretrain on, and those held out. Neither depends on the seed."""
+    order = torch.from_numpy(np.random.RandomState(0).permutation(count))
+    kept = count - math.ceil(config.holdout * count)
+    pretrain = order[: min(round(config.fraction * count), kept)]
+    _require(kept >= 2, f"only {kept} training images are left; add images or lower --holdout")
+    fills = len(pretrain) >= config.batch_size or config.method == "none"
+    cause = f"{len(pretrain)} pretraining images cannot fill a batch of {config.batch_size}"
+    _require(fills, f"{cause}; lower --batch-size, or add images")
+    return pretrain, order[kept:]
+
+
+def _sgd(encoder: Encoder, config: Config) -> torch.optim.Optimizer:
+    options = {name: getattr(config, name) for name in ("lr", "momentum", "weight_decay")}
+    return torch.optim.SGD(encoder.parameters(), **options)
 
 
 def _learning_rate(config: Config, epoch: int) -> float:
@@ -1548,11 +1579,8 @@ class Images:
     train_files: list[str] = field(default_factory=list)  # each row's path in what was loaded
     test_files: list[str] = field(default_factory=list)
 
-    def checksum(self) -> str:
-        return self._checksum
-
     @cached_property
-    def _checksum(self) -> str:
+    def checksum(self) -> str:
         digest = hashlib.sha256()
         for tensor in (self.train, self.test, self.train_labels, self.test_labels):
             digest.update(tensor.cpu().contiguous().numpy().data)
@@ -1607,7 +1635,7 @@ def evaluate(
         boxes = _crop_boxes(data.train[:1].expand(len(index), -1, -1, -1), min_area=0.08)
         flips = torch.rand(len(index), device=device) < 0.5
         batches = zip(*(x.split(batch_size) for x in (index, boxes, flips)), strict=True)
-        return embed(_crop_and_flip(data.train[i], box, flip, size) for i, box, flip in batches)
+        return embed(_resized_crop(data.train[i], box, flip, size) for i, box, flip in batches)
 
     def classify(fit: Tensor, test: Tensor, probe: str = probe) -> Tensor:
         _reseed(device, seed, 2)
@@ -1680,6 +1708,10 @@ def _knn(train: Tensor, labels: Tensor, test: Tensor, k: int = 20) -> Tensor:
     return torch.cat(predictions)
 
 
+def _progress(steps: Iterable[Any], label: str, total: int | None = None) -> Iterable[Any]:
+    return tqdm(steps, label, total, leave=False, disable=None)  # on a terminal only
+
+
 # ==================================================================================================
 # PART IV. FILES AND THE COMMAND LINE
 
@@ -1691,10 +1723,6 @@ RUN_FILES = ("result.json", "encoder.pt", "checkpoint.pt")
 
 def _say(message: str) -> None:
     tqdm.write(message, sys.stderr)
-
-
-def _progress(steps: Iterable[Any], label: str, total: int | None = None) -> Iterable[Any]:
-    return tqdm(steps, label, total, leave=False, disable=None)  # on a terminal only
 
 
 def _quoted(names: Sequence[object], most: int = 5) -> str:
@@ -1975,14 +2003,11 @@ def _folder_names(tree: Tree, level: int) -> dict[Path, str]:
     return {file: up[level] for file, up in tree.items() if len(up) > level}
 
 
-def _wrappers(tree: Tree) -> int:
+def _wrappers(tree: Tree, level: int = 0) -> int:
     """How many folders wrap the images, leaving aside stray ones such as a preview."""
-    level = 0
-    while True:
-        names = _folder_names(tree, level).values()
-        if len(set(names)) != 1 or 2 * len(names) <= len(tree):
-            return level
-        level += 1
+    names = _folder_names(tree, level).values()
+    wraps = len(set(names)) == 1 and 2 * len(names) > len(tree)
+    return _wrappers(tree, level + 1) if wraps else level
 
 
 # The data sets ------------------------------------------------------------------------------------
@@ -2075,7 +2100,7 @@ def load_dataset(config: Config) -> Images:
 
 # Which run a folder holds -------------------------------------------------------------------------
 
-_RELEASED = "adfb779f8589"  # what _SOURCE is, unless this file has been edited
+_RELEASED = "77a5bcb99ace"  # what _SOURCE is, unless this file has been edited
 _SOURCE = _digest(re.sub(rf"#.*|\s|{_RELEASED}", "", Path(__file__).read_text("utf-8")))[:12]
 
 
@@ -2185,9 +2210,10 @@ def run(
     more negatives for each view, as embeddings [2B, k, d]. `after_step(step)` may return True to
     end the pretraining. `images` saves reading the data set again.
     """
-    if (code := provenance(rule=rule, add_negatives=add_negatives)) and not config.out:
+    hooks = {"rule": rule, "add_negatives": add_negatives}
+    if (code := provenance(**hooks)) and not config.out:
         config = replace(config, out=f"{config.folder}-{_digest(code)[:8]}")
-    device, folder, svm = _device(config.device), config.folder, config.method in SVMS
+    device, folder, svm = find_device(config.device), config.folder, config.method in SVMS
     _require(not (add_negatives and (svm or rule)), "add_negatives is not for the SVMs or a rule")
     encoder = new_encoder(config).to(device)
     if svm and config.exact and config.eta:
@@ -2196,7 +2222,7 @@ def run(
     pretrain, held_out = subsets(len(data.train), config)
     counts = {"pretrain": len(pretrain), "train": len(data.train), "test": len(data.test)}
     identity: dict[str, Any] = {"config": asdict(config), "code": code}
-    identity |= {"data_checksum": data.checksum(), "classes": data.classes, "images": counts}
+    identity |= {"data_checksum": data.checksum, "classes": data.classes, "images": counts}
     result = _saved_files(config, identity, after_step).get("result.json")
     if result and result["config"]["epochs"] == config.epochs:
         _say(f"this run has finished already, in {str(folder)!r}")
@@ -2212,8 +2238,7 @@ def run(
         state: dict[str, Any] = {"history": [], "stopped": False, "steered": False}
         state |= saved.get("checkpoint.pt", {}) | identity
         if rule or config.method != "none":
-            step = partial(train_step, config=config, rule=rule, add_negatives=add_negatives)
-            _pretrain(encoder, data.train, pretrain, config, state, step, after_step)
+            _pretrain(encoder, data.train, config, state, after_step, **hooks)
         identity["steered"] = state["steered"]
         _save(folder / "encoder.pt", identity | {"encoder": encoder.state_dict()})
         start, seconds = time.monotonic(), sum(entry["seconds"] for entry in state["history"])
@@ -2246,31 +2271,21 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _pretrain(
-    encoder: Encoder,
-    images: Tensor,
-    subset: Tensor,
-    config: Config,
-    state: dict[str, Any],
-    step: Callable[..., tuple[Tensor, Log]],
-    after_step: Callable[[Step], object] | None,
+    encoder: Encoder, images: Tensor, config: Config, state: Log, after_step: Any, **hooks: Any
 ) -> None:
     """Continue the run in `state`, which is updated and checkpointed after each epoch."""
-    options = {name: getattr(config, name) for name in ("lr", "momentum", "weight_decay")}
-    optimiser = torch.optim.SGD(encoder.parameters(), **options)
-    history, steps = state["history"], len(subset) // config.batch_size
+    optimiser, history = _sgd(encoder, config), state["history"]
     if history:
         encoder.load_state_dict(state["encoder"])
         optimiser.load_state_dict(state["optimiser"])
         _say(f"resuming after epoch {len(history)}")
+    training = training_steps(encoder, images, config, optimiser, len(history), **hooks)
+    steps = state["images"]["pretrain"] // config.batch_size
     while (epoch := len(history)) < config.epochs and not state["stopped"]:
         label, logs = f"epoch {epoch + 1}/{config.epochs}", []
         start, past = time.monotonic(), sum(entry["seconds"] for entry in history)
-        optimiser.param_groups[0]["lr"] = lr = _learning_rate(config, epoch)
         try:
-            for views, rows in _progress(_batches(images, subset, config, epoch), label, steps):
-                optimiser.zero_grad()
-                alpha, log = step(encoder.train(), views, rows)
-                optimiser.step()
+            for views, rows, alpha, log in _progress(islice(training, steps), label, steps):
                 logs.append(log)
                 if after_step:
                     now, number = time.monotonic(), epoch * steps + len(logs)
@@ -2279,7 +2294,7 @@ def _pretrain(
                     start += time.monotonic() - now
                 if state["stopped"]:
                     break
-            entry = {"epoch": epoch + 1, "lr": lr} | _summarise(logs)
+            entry = {"epoch": epoch + 1, "lr": _learning_rate(config, epoch)} | _summarise(logs)
             _to_host(torch.stack([t.sum() for t in encoder.state_dict().values()]), "ω")
         except Diverged as error:
             message = f"the loss stopped being finite in {label}; start again with a lower --lr"
@@ -2346,24 +2361,12 @@ def load_encoder(path: PathLike) -> Encoder:
     return encoder.eval()
 
 
-def _device(name: str) -> torch.device:
+def find_device(name: str) -> torch.device:
     name = name if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
     gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
     present = ["cpu", *(["cuda", *gpus] if torch.cuda.is_available() else [])]
     _require(name in present, f"--device {name!r} is not available; use {' or '.join(present)}")
     return torch.device(name)
-
-
-def subsets(count: int, config: Config) -> tuple[Tensor, Tensor]:
-    """The training images to pretrain on, and those held out. Neither depends on the seed."""
-    order = torch.from_numpy(np.random.RandomState(0).permutation(count))
-    kept = count - math.ceil(config.holdout * count)
-    pretrain = order[: min(round(config.fraction * count), kept)]
-    _require(kept >= 2, f"only {kept} training images are left; add images or lower --holdout")
-    fills = len(pretrain) >= config.batch_size or config.method == "none"
-    cause = f"{len(pretrain)} pretraining images cannot fill a batch of {config.batch_size}"
-    _require(fills, f"{cause}; lower --batch-size, or add images")
-    return pretrain, order[kept:]
 
 
 def environment(device: torch.device) -> dict[str, Any]:

@@ -22,15 +22,15 @@ TEXT
 # Each command asks only for what it imports. Without cvxopt, scipy solves the exact dual.
 needs=(torch torchvision scipy tqdm matplotlib)
 case "${1:-}" in
-    quick) program=(studies.paper.quick); unset 'needs[4]' ;;
-    cifar10 | stl10) program=(studies.paper --dataset "$1") ;;
-    controls) program=(studies.paper.controls --dataset cifar10) ;;
-    triplets) program=(studies.paper.triplets) ;;
-    fewshot) program=(studies.paper.fewshot); needs+=(timm pytorch_metric_learning) ;;
-    bench) program=(studies.benchmarks.step) ;;
-    agreement | loading) program=("studies.benchmarks.$1") ;;
-    overlap | biases | drift) program=("studies.companions.$1") ;;
-    docs) program=(studies.docs) ;;
+    quick) program=(studies paper.quick "$1"); unset 'needs[4]' ;;
+    cifar10 | stl10) program=(studies paper.table "$1" --dataset "$1") ;;
+    controls) program=(studies paper.controls "$1" --dataset cifar10) ;;
+    triplets) program=(studies paper.triplets "$1") ;;
+    fewshot) program=(studies paper.fewshot "$1"); needs+=(timm pytorch_metric_learning) ;;
+    bench) program=(studies benchmarks.step "$1") ;;
+    agreement | loading) program=(studies "benchmarks.$1" "$1") ;;
+    overlap | biases | drift) program=(studies "companions.$1" "$1") ;;
+    docs) program=(studies docs "$1") ;;
     test) program=(pytest); needs+=(cvxopt hypothesis pytest sklearn) ;;
     -h | --help) usage; exit ;;
     *) usage >&2; exit 2 ;;

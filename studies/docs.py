@@ -65,7 +65,3 @@ def main(argv: list[str] | None = None, root: Path = ROOT) -> None:
             figure = parts[name.replace("-", "/", 1)]
             assert isinstance(figure, Figure)
             figure.savefig(root / f"docs/{name}.png")
-
-
-if __name__ == "__main__":
-    flags.launch(main)

@@ -1,7 +1,7 @@
 """The one flag parser of the studies. Each takes some of the module's flags, and adds its own."""
 
 import argparse
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
 
@@ -27,8 +27,3 @@ class Parser(oc.Parser):
         dataset = oc.Config(method="dcl", **base).dataset + "-small" * given.get("small", False)
         folder = base.pop("out", None) or out.format(dataset=dataset)
         return argparse.Namespace(**given, base=base, out=Path(folder).expanduser())
-
-
-def launch(main: Callable[[], None]) -> None:
-    with oc.plain_errors():
-        main()

@@ -16,14 +16,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from datetime import timedelta
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 
 import ocsvm_contrastive as oc
@@ -74,19 +73,9 @@ class Cell:
 
 
 def progress(history: list[dict[str, Any]]) -> Record:
-    series = {
-        k: [round(e[k], 4) for e in history if k in e] for k in ("loss", "spread", "products")
-    }
+    keys = "loss", "spread", "products"
+    series = {key: [round(epoch[key], 4) for epoch in history if key in epoch] for key in keys}
     return {**series, "collapsed": bool(history and history[-1]["collapsed"])}
-
-
-def share_out(costs: list[float], ranks: int) -> list[int]:
-    """Each cell's rank: in the plan's order, the one with the least work so far."""
-    loads, owners = np.zeros(ranks), []
-    for cost in costs:
-        owners.append(int(loads.argmin()))
-        loads[owners[-1]] += cost
-    return owners
 
 
 class Grid:
@@ -114,17 +103,13 @@ class Grid:
         self.args, self.config, self.out = args, oc.Config(**self.base), args.out
         self.seeds = range(self.config.seed, self.config.seed + args.seeds)
         self.rank, self.ranks = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1"))
-        self.device = self.config.device
-        if self.device in ("auto", "cuda") and (gpus := torch.cuda.device_count()):
-            self.device = f"cuda:{int(os.getenv('LOCAL_RANK', '0')) % gpus}"  # ranks may share one
-        self.device = self.device.replace("auto", "cpu")
-        if self.ranks > 1:  # under torchrun
-            dist.init_process_group("gloo", timeout=timedelta(days=30))
-        self.file = self.out / f"{study}.jsonl"
+        self.device = str(oc.find_device(self.config.device))
+        if self.device == "cuda":  # torchrun's ranks may share one
+            self.device += f":{int(os.getenv('LOCAL_RANK', '0')) % torch.cuda.device_count()}"
+        self.file, self.out_of_time = self.out / f"{study}.jsonl", False
         self.planned: dict[str, Cell] = {}
         self.tried: set[str] = set()
         self.read()
-        self.out_of_time = False
 
     def cell(self, method: str, label: str = "", **settings: Any) -> Cell:
         settings = self.base | {"method": method, "device": self.device} | settings
@@ -138,18 +123,11 @@ class Grid:
     def repeats(self, cell: Cell) -> list[Cell]:
         return [cell.changed(seed=seed) for seed in self.seeds]
 
-    def wait_for_all_ranks(self) -> None:
-        if self.ranks > 1:
-            dist.barrier()
-
     @cached_property
     def data(self) -> oc.Images:
         """On the host. Only the cell that is running has a copy on the device."""
-        if self.rank:  # so that one rank downloads and decodes
-            self.wait_for_all_ranks()
-        data = oc.load_dataset(self.config)
-        if not self.rank:
-            self.wait_for_all_ranks()
+        with filelock.FileLock(self.out / ".images.lock"):  # one process downloads and decodes
+            data = oc.load_dataset(self.config)
         if not len(data.test):
             raise ValueError("the grid needs labels; give class folders to --data")
         return data
@@ -159,7 +137,7 @@ class Grid:
         """Of the images; with --report and no --data, of those that the latest cell had."""
         if self.args.report and not self.config.data:
             return [*self.known.values()][-1]["data_checksum"] if self.known else ""
-        return self.data.checksum()
+        return self.data.checksum
 
     def folder(self, cell: Cell) -> Path:
         return self.out / "cells" / cell.name(self.checksum)
@@ -170,21 +148,12 @@ class Grid:
     def record(self, cell: Cell) -> Record:
         return self.known.get(self.folder(cell).name, {})
 
-    def result(self, cell: Cell) -> Record | None:
-        record = self.record(cell)
-        return record if record.get("accuracy") is not None else None
-
-    def settled(self, cell: Cell) -> bool:
-        """To diverge is a result too, which another try would only repeat."""
-        return bool(self.result(cell) or self.record(cell).get("diverged"))
-
     def update(self, cell: Cell, **news: Any) -> None:
         config = cell.config.settings | {"label": cell.label, "negatives": cell.negatives}
         blank = dict.fromkeys([*oc.SCORES, "seconds", "train_seconds"]) | progress([])
         about = {"cell": self.folder(cell).name, "data_checksum": self.checksum, "code": cell.code}
-        line: Record = (
-            blank | {"curve": []} | self.record(cell) | records.new(config, self.device, **about)
-        )
+        line: Record = blank | {"curve": []} | self.record(cell)
+        line |= records.new(config, self.device, **about)
         records.put(self.file, line | news, key=lambda record: record["cell"])
         self.read()
 
@@ -214,10 +183,8 @@ class Grid:
         if hopeless:
             images = 5000 if c.dataset == "stl10" else 50000
             days = sum(cell.cost(images) for cell in cells) * self.step_seconds / 86400
-            print(
-                f"There is no GPU: at full size these {len(cells)} cells would take about", end=" "
-            )
-            print(f"{days:.0f} days here. Add --device cpu to run them anyway.")
+            cost = f"at full size these {len(cells)} cells would take about {days:.0f} days here"
+            print(f"There is no GPU: {cost}. Add --device cpu to run them anyway.")
         command = [c.dataset] if self.study == "paper" else [self.study, "--dataset", c.dataset]
         command += ["--data", str(c.data)] * bool(c.data) + ["--small", "--only"]
         command += ["^dcl-20" if self.study == "paper" else "^dcl-all"]
@@ -250,40 +217,41 @@ class Grid:
             timer.cancel()
             signal.signal(signal.SIGINT, ctrl_c)
 
-    def wanted(self, cell: Cell) -> bool:
-        return any(map(self.only.search, (self.folder(cell).name, cell.label))) or bool(cell.rule)
+    def is_due(self, cell: Cell) -> bool:
+        name = self.folder(cell).name
+        wanted = self.only.search(name) or self.only.search(cell.label) or cell.rule
+        return bool(wanted) and name not in self.tried and not records.settled(self.record(cell))
 
     def require_match(self, cells: list[Cell]) -> None:
-        names = [
-            x for c in cells for one in self.repeats(c) for x in (self.folder(one).name, c.label)
-        ]
+        names = [x for c in cells for s in self.repeats(c) for x in (self.folder(s).name, c.label)]
         if not any(map(self.only.search, names)):
             listed = dict.fromkeys(name.partition("-seed")[0] for name in names if name)
             raise ValueError(f"--only matches no cell; their names start {'; '.join(listed)}")
 
     def run(self, cells: list[Cell]) -> None:
-        """Run this rank's share of the unfinished cells, in order, and wait for the other ranks."""
+        """Run the unfinished cells in order. Processes share them out, by a lock for each."""
         named = {self.folder(cell).name: cell for cell in cells}
         self.planned |= named
-        if self.args.report:
-            return
-        fresh = {name: cell for name, cell in named.items() if name not in self.tried}
-        todo = {
-            k: cell for k, cell in fresh.items() if self.wanted(cell) and not self.settled(cell)
-        }
+        todo = {name: cell for name, cell in named.items() if self.is_due(cell)}
         self.tried |= todo.keys()
-        self.wait_for_all_ranks()  # every rank has now seen the same list
-        costs = [cell.cost(len(self.data.train)) for cell in todo.values()]
+        if self.args.report or not todo:
+            return
         with self.time_limit():
-            if todo and not self.rank and not self.out_of_time:
+            if self.out_of_time:
+                return
+            if not self.rank:
+                costs = [cell.cost(len(self.data.train)) for cell in todo.values()]
                 minutes = np.multiply(costs, self.step_seconds / 60)
                 report.say("\n".join(map("{:8.1f} min  {}".format, minutes, todo)))
                 report.say(f"{len(todo)} cells, in about {minutes.sum() / self.ranks:.0f} min")
-            for cell, rank in zip(todo.values(), share_out(costs, self.ranks), strict=True):
-                if rank == self.rank and not self.out_of_time:
-                    self.run_cell(cell)
-        self.wait_for_all_ranks()
-        self.read()
+            for blocking in (False, True):  # the second round waits for those that were taken
+                for name, cell in [*todo.items()]:
+                    lock = filelock.FileLock(self.out / "cells" / f".{name}.lock")
+                    with contextlib.suppress(filelock.Timeout), lock.acquire(blocking=blocking):
+                        del todo[name]
+                        self.read()
+                        if not records.settled(self.record(cell)):
+                            self.run_cell(cell)
 
     def run_cell(self, cell: Cell) -> None:
         config = dataclasses.replace(cell.config, out=self.folder(cell))
@@ -327,7 +295,7 @@ class Grid:
         if self.rank:
             return
         found = [self.known[name] for name in self.planned if name in self.known]
-        done = sum(map(self.settled, self.planned.values()))
+        done = sum(map(records.settled, found))
         about = f"{done} of {len(self.planned)} planned cells are finished, on the images whose "
         about += f"checksum starts {self.checksum[:8]}. {report.hardware(found)}"
         failed = [f"{r['cell']}: {r['failure']}" for r in found if r.get("failure")]

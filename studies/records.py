@@ -59,6 +59,11 @@ def put(path: Path, record: Record, key: Callable[[Record], object]) -> None:
         write(path, [*(line for line in read(path) if key(line) != key(record)), record])
 
 
+def settled(record: Record) -> bool:
+    """To diverge is a result too, which another try would only repeat."""
+    return record.get("accuracy") is not None or record.get("diverged", False)
+
+
 def identity(record: Record) -> dict[str, Any]:
     """All that decides a run: its settings, its images, and any code besides the module's."""
     images = {"images": record["data_checksum"][:8]} if "data_checksum" in record else {}

@@ -37,9 +37,8 @@ def spread(values: Iterable[float], digits: int = 1) -> str:
 def accuracy(seeds: list[Record]) -> str:
     """Of the seeds that have finished, with a count of those that went wrong."""
     done = [r for r in seeds if r["accuracy"] is not None]
-    notes = [
-        f"{n} {k}" for k in ("collapsed", "diverged") if (n := sum(r.get(k, 0) for r in seeds))
-    ]
+    counts = {fault: sum(r.get(fault, 0) for r in seeds) for fault in ("collapsed", "diverged")}
+    notes = [f"{n} {fault}" for fault, n in counts.items() if n]
     mean = [spread(r["accuracy"] for r in done)] if done or not seeds else []
     return ", ".join(mean + notes) or "unfinished"
 

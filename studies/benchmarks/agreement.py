@@ -2,10 +2,10 @@
 
 import copy
 import dataclasses
-import tempfile
 
 import numpy as np
 import torch
+from torch import Tensor
 
 import ocsvm_contrastive as oc
 from studies import flags, records, report
@@ -14,12 +14,12 @@ from studies.records import Record
 TOLS = (0.1, 0.3)
 
 
-def errors(step: oc.Step, config: oc.Config) -> dict[str, list[float]]:
+def errors(encoder: oc.Encoder, views: Tensor, triplets: Tensor, C: float) -> Record:
     """For each tol, at these weights and on this batch: the error, its bound, and the products."""
 
-    def solve(exact: bool, tol: float) -> tuple[torch.Tensor, oc.DualSolution]:
-        model = copy.deepcopy(step.encoder)
-        svm = oc.svm_backward(model, step.views, step.triplets, config.C, exact=exact, tol=tol)
+    def solve(exact: bool, tol: float) -> tuple[Tensor, oc.DualSolution]:
+        model = copy.deepcopy(encoder)
+        svm = oc.svm_backward(model, views, triplets, C, exact=exact, tol=tol)
         return torch.cat([w.grad.flatten() for w in model.parameters() if w.grad is not None]), svm
 
     truth, found = solve(True, 1)[0], {}
@@ -37,9 +37,8 @@ def one_table(found: list[Record]) -> report.Parts:
         shares = np.median(error), error.max(), bound.max(), (error / bound).max()
         rows.append([tol, len(error), *(f"{x:.1%}" for x in shares), f"{products.mean():.1f}"])
     header = ["tol", "Steps", "Median error", "Worst", "Worst bound", "Worst error ÷ bound"]
-    return {
-        "agreement": report.table([*header, "Products"], rows) + f"\n\n{report.hardware(found)}"
-    }
+    table = report.table([*header, "Products"], rows)
+    return {"agreement": f"{table}\n\n{report.hardware(found)}"}
 
 
 def parts(found: list[Record]) -> report.Parts:
@@ -47,17 +46,13 @@ def parts(found: list[Record]) -> report.Parts:
 
 
 def follow(config: oc.Config, every: int) -> Record:
-    found = {}
-
-    def watch(step: oc.Step) -> None:
-        if (step.number - 1) % every == 0:
-            found[step.number] = errors(step, config)
-
-    with tempfile.TemporaryDirectory() as out:
-        result = oc.run(dataclasses.replace(config, out=out), after_step=watch)
-    about = {key: result[key] for key in ("data_checksum", "code")}
-    device = "cpu" if "CPU" in result["hardware"]["device"] else "cuda"
-    return records.new(config.settings | {"every": every}, device, errors=found, **about)
+    data, device, found = oc.load_dataset(config), oc.find_device(config.device), {}
+    encoder, images = oc.new_encoder(config).to(device), data.train.to(device)
+    for i, (views, rows, *_) in enumerate(oc.training_steps(encoder, images, config)):
+        if i % every == 0:
+            found[i + 1] = errors(encoder, views, rows, config.C)
+    about = {"errors": found, "data_checksum": data.checksum, "code": oc.provenance()}
+    return records.new(config.settings | {"every": every}, str(device), **about)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -68,11 +63,6 @@ def main(argv: list[str] | None = None) -> None:
         raise ValueError("--every must be 1 or more")
     config, path = oc.Config(**{"quick": True} | args.base), args.out / "agreement.jsonl"
     for seed in range(config.seed, config.seed + args.seeds):
-        records.put(
-            path, follow(dataclasses.replace(config, seed=seed), args.every), records.identity
-        )
+        line = follow(dataclasses.replace(config, seed=seed), args.every)
+        records.put(path, line, records.identity)
     report.publish(args.out / "agreement", parts(records.read(path)))
-
-
-if __name__ == "__main__":
-    flags.launch(main)

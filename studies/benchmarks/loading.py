@@ -1,37 +1,33 @@
 """Time and peak memory of load_images, on folders of generated 32 px JPEGs."""
 
 import io
-import multiprocessing
 import os
-import resource
-import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import torch
 from PIL import Image
 
 import ocsvm_contrastive as oc
 from studies import flags, records, report
+from studies.benchmarks.process import apart, peak_mib
 from studies.records import Record
 
 
 def load(folder: Path) -> tuple[float, float]:
     os.environ["XDG_CACHE_HOME"] = str(folder.with_name("cache"))
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    before, start = peak_mib(cpu := torch.device("cpu")), time.perf_counter()
     oc.load_images(folder)
-    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    return time.perf_counter() - start, grown / (2**20 if sys.platform == "darwin" else 2**10)
+    return time.perf_counter() - start, peak_mib(cpu) - before
 
 
 def parts(found: list[Record]) -> report.Parts:
     rows = []
     for r in found:
         count = r["config"]["images"]
-        rows.append(
-            [f"{count:,}", *(f"{x:.0f}" for x in (count * 3072 / 2**20, *r["first"], *r["cached"]))]
-        )
+        figures = count * 3072 / 2**20, *r["first"], *r["cached"]
+        rows.append([f"{count:,}", *(f"{x:.0f}" for x in figures)])
     header = ["Images", "Pixels, MiB", "First, s", "Peak MiB", "Cached, s", "Peak MiB"]
     return {"loading": report.table(header, rows)}
 
@@ -48,13 +44,7 @@ def main(argv: list[str] | None = None) -> None:
                 folder.mkdir(parents=True)
             for i in range(count):
                 (classes[i % 10] / f"{i}.jpg").write_bytes(jpeg.getvalue())
-            found.append(records.new({"images": count}))
-            for reading in ("first", "cached"):
-                with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-                    found[-1][reading] = pool.submit(load, classes[0].parent).result()
+            readings = {name: apart(load, classes[0].parent) for name in ("first", "cached")}
+            found.append(records.new({"images": count}, **readings))
     records.write(args.out.with_suffix(".jsonl"), found)
     report.publish(args.out, parts(found))
-
-
-if __name__ == "__main__":
-    flags.launch(main)

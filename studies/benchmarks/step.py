@@ -1,19 +1,15 @@
 """Time, peak memory and error of the SVM steps, beside their rivals and a plain DCL step.
 
-Each measurement has a process to itself, so that its peak memory is its own. There it takes turns
-with DCL steps, so that a ratio holds even where the machine's speed drifts.
+Each takes turns with DCL steps, so that a ratio holds even where the machine's speed drifts.
 """
 
 import copy
 import importlib.util
-import multiprocessing
-import resource
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +18,7 @@ from torch import Tensor, nn
 
 import ocsvm_contrastive as oc
 from studies import flags, records, report
+from studies.benchmarks.process import apart, peak_mib
 from studies.records import Record
 
 C = 0.15
@@ -87,12 +84,6 @@ WAYS = {
 }
 
 
-def peak_mib(device: torch.device) -> float:
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    host *= 1 if sys.platform == "darwin" else 1024
-    return (torch.cuda.max_memory_allocated(device) if device.type == "cuda" else host) / 2**20
-
-
 class Traffic(torch.overrides.TorchFunctionMode):
     """Counts the calls that would wait for a GPU, and the time that is spent in torch at all."""
 
@@ -150,12 +141,10 @@ def compare(ways: list[str], config: oc.Config, problem: Path, seconds: float) -
     def step(way: str) -> Tensor:
         return torch.cat([g.flatten() for g in torch.load(problem.with_name(way), "cpu")]).double()
 
-    context, rows = multiprocessing.get_context("forkserver"), {}
-    context.set_forkserver_preload(["ocsvm_contrastive", "studies.report"])
+    rows = {}
     for way in ways:
         try:
-            with ProcessPoolExecutor(1, context) as pool:
-                rows[way] = pool.submit(measure, way, config, problem, seconds).result()
+            rows[way] = apart(measure, way, config, problem, seconds)
         except RuntimeError as error:  # a rival may run out of memory, or be killed for it
             if way == ways[0]:
                 raise
@@ -167,35 +156,20 @@ def compare(ways: list[str], config: oc.Config, problem: Path, seconds: float) -
     return rows
 
 
-def trained(method: str, steps: float, shared: dict[str, Any]) -> oc.Encoder:
-    """An encoder after that many steps of the method's own training; with inf, one epoch."""
-
-    class Enough(Exception):
-        """Carries the encoder out of the run, whose probe is not needed."""
-
-    def watch(step: oc.Step) -> None:
-        if step.number >= (steps if steps < torch.inf else epoch):
-            raise Enough(step.encoder)
-
-    with tempfile.TemporaryDirectory() as out:
-        config = oc.Config(method=method, out=out, **shared)
-        epoch = round(config.fraction * len(oc.load_dataset(config).train)) // config.batch_size
-        try:
-            oc.run(config, after_step=watch)
-        except Enough as enough:
-            return enough.args[0]
-    raise ValueError("--train-steps is longer than a whole run; lower it")
-
-
-def encoders(args: Any, shared: dict[str, Any]) -> Iterator[tuple[str, nn.Module]]:
+def encoders(args: Any, shared: dict[str, Any], images: Tensor) -> Iterator[tuple[str, nn.Module]]:
     if args.encoder:
         yield "given", oc.load_encoder(args.encoder).train()
         return
     yield "fresh", oc.new_encoder(oc.Config(method="dcl", **shared))
-    if args.train_steps:
-        yield "after DCL", trained("dcl", args.train_steps, shared)
-    if args.own_steps:
-        yield "after anchor-svm", trained("anchor-svm", args.own_steps, shared)
+    for name, steps in {"DCL": args.train_steps, "anchor-svm": args.own_steps}.items():
+        config = oc.Config(method=name.lower(), **shared)
+        encoder = oc.new_encoder(config).to(images.device)
+        if steps is None:
+            steps = len(oc.subsets(len(images), config)[0]) // config.batch_size
+        if sum(1 for _ in islice(oc.training_steps(encoder, images, config), steps)) < steps:
+            raise ValueError(f"{steps} steps are longer than a whole run; ask for fewer")
+        if steps:
+            yield f"after {name}", encoder
 
 
 def parts(found: list[Record]) -> report.Parts:
@@ -231,7 +205,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--rivals", nargs="*", default=rivals[:4], choices=rivals, help="ways besides the fast one")
     add("--rivals-up-to", type=int, default=100, help="the largest n for rivals (default: 100)")
     add("--train-steps", type=int, default=780, help="of DCL, for an encoder; 0 for none")
-    add("--own-steps", type=int, default=torch.inf, help="of anchor-svm (default: an epoch)")
+    add("--own-steps", type=int, help="of anchor-svm (default: an epoch)")
     add("--encoder", help="a run's folder, of the same width: time its encoder and no other")
     add("--seconds", type=float, default=10, help="repeat a step for this long (default: 10)")
     args = parser.read(argv, "runs/bench")
@@ -239,8 +213,7 @@ def main(argv: list[str] | None = None) -> None:
         report.say("note: TorchJD is left out; pip install torchjd to include it")
         args.rivals = [way for way in args.rivals if way != "torchjd"]
     shared = args.base | {"dataset": "cifar10" if args.base.get("data") else "shapes"}
-    if shared.get("device", "auto") == "auto":
-        shared["device"] = "cuda" if torch.cuda.is_available() else "cpu"
+    shared["device"] = str(oc.find_device(shared.get("device", "auto")))
     config = oc.Config(method="dcl", **shared)
     images, B = oc.load_dataset(config).train, config.batch_size
     torch.manual_seed(0)
@@ -249,9 +222,9 @@ def main(argv: list[str] | None = None) -> None:
     settings = {k: getattr(config, k) for k in ("dataset", "width", "stem_stride", "batch_size")}
     found = []
     with tempfile.TemporaryDirectory() as scratch:
-        for name, model in encoders(args, shared):
+        for name, model in encoders(args, shared, images.to(config.device)):
             contests = [("all", oc.sample_triplets(B), [way]) for way in ("dcl", "sparsemax")]
-            if name != "after DCL" and args.own_steps:
+            if name != "after DCL" and args.own_steps != 0:
                 contests.append(("all", oc.sample_triplets(B), ["anchor-svm, long", "anchor-svm"]))
             for n, triplets in problems.items() if name != "after anchor-svm" else ():
                 ways = args.rivals if len(triplets) <= args.rivals_up_to else []
@@ -266,7 +239,3 @@ def main(argv: list[str] | None = None) -> None:
                     found.append(records.new(about, config.device, **row))
     records.write(args.out.with_suffix(".jsonl"), found)
     report.publish(args.out, parts(found))
-
-
-if __name__ == "__main__":
-    flags.launch(main)

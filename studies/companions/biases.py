@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import ocsvm_contrastive as oc
-from studies import flags, report
+from studies import report
 from studies.companions import common
 from studies.records import Record
 
@@ -116,10 +116,8 @@ def minimisers_parts(found: list[Record]) -> report.Parts:
                 theirs.axhline(accuracy, color=look["color"], label=f"{name} (loss not given)")
     untrained = np.mean([r["paths"]["MLP"][0][2] for r in found])
     ours.axhline(untrained, color="grey", linestyle=":", label="MLP, untrained")
-    for axes, title in (
-        (ours, "ours: each seed, from epoch 1 to its mark"),
-        (theirs, "the paper's"),
-    ):
+    titles = {ours: "ours: each seed, from epoch 1 to its mark", theirs: "the paper's"}
+    for axes, title in titles.items():
         axes.set(xlabel="SimCLR loss", ylabel="accuracy, %", title=title)
         axes.legend(loc="lower right", fontsize=9)
     header = ["Representation", "Loss", "Accuracy, %", "The paper's loss / accuracy"]
@@ -147,15 +145,14 @@ def linear_bound(W: Tensor, x: Tensor, labels: Tensor) -> tuple[float, float, fl
     return loss, error, 1 - explained + explained * 16 / 7 * (loss - best)
 
 
-def descent(seed: int, tiny: bool) -> list[tuple[float, float, float]]:
-    torch.manual_seed(seed)
-    x, labels = hypercube(1024 if tiny else 50000)
+def descent(args: argparse.Namespace, seed: int) -> dict[str, Any]:
+    x, labels = hypercube(1024 if args.tiny else 50000)
     W, path = 0.1 * torch.randn(OUTPUT, D), []
-    for step in range(10 if tiny else 300):
+    for step in range(10 if args.tiny else 300):
         if step % 5 == 0:
             path.append(linear_bound(W, x, labels))
         W = W - 0.03 * torch.func.grad(spectral_loss)(W)
-    return path
+    return {"spectral": path}
 
 
 def bound_parts(found: list[Record]) -> report.Parts:
@@ -183,27 +180,18 @@ def sources(args: argparse.Namespace, seed: int) -> dict[str, Any]:
         schedule.step()
     encoder.eval().requires_grad_(False)
     right = [logits(i).argmax(1) == i for i in torch.arange(count).repeat(20).split(500)]
-    return {
-        "images": count,
-        "steps": steps,
-        "accuracy": 100 * float(torch.cat(right).float().mean()),
-    }
+    accuracy = 100 * float(torch.cat(right).float().mean())
+    return {"images": count, "steps": steps, "accuracy": accuracy}
 
 
 def sources_parts(found: list[Record]) -> report.Parts:
-    return {
-        "sources": "After {steps:,} steps, a view's source among {images:,} images".format(
-            **found[0]
-        )
-        + f" is found in {report.spread(r['accuracy'] for r in found)}% of cases "
-        "(the paper: 99.6% among 5,000)."
-    }
+    task = "After {steps:,} steps, a view's source among {images:,} images".format(**found[0])
+    share = report.spread(r["accuracy"] for r in found)
+    return {"sources": f"{task} is found in {share}% of cases (the paper: 99.6% among 5,000)."}
 
 
 EXPERIMENTS = {
-    "bound": common.Experiment(
-        lambda args, seed: {"spectral": descent(seed, args.tiny)}, bound_parts
-    ),
+    "bound": common.Experiment(descent, bound_parts),
     "minimisers": common.Experiment(minimisers, minimisers_parts),
     "sources": common.Experiment(sources, sources_parts, ("data", "sources")),
 }
@@ -214,7 +202,3 @@ def main(argv: list[str] | None = None) -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--sources", type=int, default=500, help="images to tell apart")
     common.conduct("biases", EXPERIMENTS, parser, argv)
-
-
-if __name__ == "__main__":
-    flags.launch(main)

@@ -43,23 +43,18 @@ def conduct(
     """Write a line for each experiment and seed as it ends, in place of any earlier one."""
     parser.add_argument("--only", nargs="+", choices=experiments, default=[*experiments])
     args = parser.read(argv, "runs/companions")
-    path, first, args.data = (
-        args.out / f"{study}.jsonl",
-        args.base.get("seed", 0),
-        args.base.get("data"),
-    )
+    path, first = args.out / f"{study}.jsonl", args.base.get("seed", 0)
+    args.data = args.base.get("data")
     for seed in range(first, first + args.seeds):
         for name in args.only:
-            config, reads = (
-                {"experiment": name, "seed": seed, "tiny": args.tiny},
-                experiments[name].reads,
-            )
+            measure, _, reads = experiments[name]
+            config = {"experiment": name, "seed": seed, "tiny": args.tiny}
             config |= {flag: getattr(args, flag) for flag in reads if flag != "data"}
             about: dict[str, Any] = {"code": oc.provenance()}
             if "data" in reads:
-                about["data_checksum"] = oc.load_dataset(small(args, True)).checksum()
+                about["data_checksum"] = oc.load_dataset(small(args, True)).checksum
             torch.manual_seed(seed)
-            if scores := experiments[name].measure(args, seed):
+            if scores := measure(args, seed):
                 records.put(path, records.new(config, **about, **scores), key=records.identity)
     found = records.where(records.read(path), tiny=args.tiny)
     report.publish(args.out / study, parts(experiments, found))
@@ -70,12 +65,8 @@ def small(args: argparse.Namespace, real: bool, **settings: Any) -> oc.Config:
     if args.tiny:
         settings |= {"width": 2, "size": 8, "epochs": 1, "fraction": 1 / 32, "probe_epochs": 1}
     elif real:
-        settings |= SMALL | {
-            "dataset": "cifar10",
-            "data": args.data,
-            "probe": "cached",
-            "holdout": 0.1,
-        }
+        settings |= SMALL | {"dataset": "cifar10", "data": args.data}
+        settings |= {"probe": "cached", "holdout": 0.1}
     config = oc.Config(quick=args.tiny or not real, device="cpu", **settings)
     return dataclasses.replace(config, out=args.out / "runs" / config.folder.name)
 

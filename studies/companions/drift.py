@@ -2,9 +2,7 @@
 
 import argparse
 import copy
-import dataclasses
 import math
-import tempfile
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 import ocsvm_contrastive as oc
-from studies import flags, report
+from studies import report
 from studies.companions import common
 from studies.records import Record
 
@@ -61,9 +59,8 @@ def pca_ratio(x: Tensor, V: Tensor, steps: int) -> float:
     values = torch.linalg.eigvalsh(contrast(x, V))
     W = orthonormal(torch.randn(len(V), OUTPUT).to(V))
     for _ in range(steps):
-        W = orthonormal(
-            W - 0.4 / values.abs().max() * torch.func.grad(lambda W: loss(h(x, V, W)))(W)
-        )
+        gradient = torch.func.grad(lambda W: loss(h(x, V, W)))(W)
+        W = orthonormal(W - 0.4 / values.abs().max() * gradient)
     return float(loss(h(x, V, W)) / -values[-OUTPUT:].sum())
 
 
@@ -112,36 +109,27 @@ def resnet(args: argparse.Namespace, seed: int) -> dict[int, dict[str, float]]:
     """Follow the kernel of 20 fixed triplets of test images through an SVM run on shapes."""
     config = common.small(args, False, seed=seed, exact=True, epochs=1)
     torch.manual_seed(seed)
-    encoder, B = oc.new_encoder(config), config.batch_size
-    views = oc.augment(oc.load_dataset(config).test[:B].repeat(2, 1, 1, 1), config.size)
-    triplets, origin = (
-        oc.sample_triplets(B, 20),
-        parameters_to_vector(encoder.parameters()).detach(),
-    )
+    encoder, data, B = oc.new_encoder(config), oc.load_dataset(config), config.batch_size
+    views = oc.augment(data.test[:B].repeat(2, 1, 1, 1), config.size)
+    triplets = oc.sample_triplets(B, 20)
 
-    def linearise(encoder: oc.Encoder) -> tuple[Tensor, Tensor, Tensor]:
+    def linearise() -> tuple[Tensor, ...]:
         J, z = oc.triplet_gradients(encoder, views, triplets), copy.deepcopy(encoder)(views)
-        return J, J.double() @ J.double().T, oc.triplet_values(z.detach(), triplets)
+        weights = parameters_to_vector(encoder.parameters()).detach()
+        return weights, J, J.double() @ J.double().T, oc.triplet_values(z.detach(), triplets)
 
-    (J0, K0, f0), found = linearise(encoder), {}
-
-    def watch(step: oc.Step) -> None:
-        if step.number in (1, 4, 16, 128):
-            _, K, f = linearise(step.encoder)
-            moved = parameters_to_vector(step.encoder.parameters()).detach() - origin
+    (w0, J0, K0, f0), found = linearise(), {}
+    for number, _step in enumerate(oc.training_steps(encoder, data.train, config), 1):
+        if number in (1, 4, 16, 128):
+            w, _, K, f = linearise()
             true, stale = (oc.solve_dual(k, f, config.C) for k in (K, K0 * K.norm() / K0.norm()))
-            error = stale.alpha - true.alpha
-            found[step.number] = {
+            error, missed = stale.alpha - true.alpha, f - f0 - J0 @ (w - w0)
+            found[number] = {
                 "‖K − K₀‖ / ‖K₀‖": float((K - K0).norm() / K0.norm()),
                 "cos(K, K₀)": float((K * K0).sum() / (K.norm() * K0.norm())),
                 "Step error with α from K₀": float((error @ K @ error).sqrt()) / true.step_norm,
-                "Error in f − f₀ with ∇f frozen": float(
-                    (f - f0 - J0 @ moved).norm() / (f - f0).norm()
-                ),
+                "Error in f − f₀ with ∇f frozen": float(missed.norm() / (f - f0).norm()),
             }
-
-    with tempfile.TemporaryDirectory() as out:  # a finished run could not be watched
-        oc.run(dataclasses.replace(config, out=out), after_step=watch)
     return found
 
 
@@ -189,7 +177,3 @@ def parts(found: list[Record]) -> report.Parts:
 def main(argv: list[str] | None = None) -> None:
     experiments = {"drift": common.Experiment(measure, parts, ("data",))}
     common.conduct("drift", experiments, common.parser(__doc__), argv)
-
-
-if __name__ == "__main__":
-    flags.launch(main)

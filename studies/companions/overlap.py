@@ -16,7 +16,7 @@ from scipy.stats import binom, spearmanr
 from torch import Tensor, nn
 
 import ocsvm_contrastive as oc
-from studies import flags, report
+from studies import report
 from studies.companions import common
 from studies.records import Record
 
@@ -32,9 +32,8 @@ def caps(count: int) -> tuple[Tensor, Tensor]:
     labels, edge = torch.arange(2 * count) % 2, math.sqrt(0.3)
     height, angle = edge + (1 - edge) * torch.rand(2 * count), 2 * math.pi * torch.rand(2 * count)
     radius = (1 - height**2).sqrt()
-    return torch.stack(
-        [radius * angle.cos(), radius * angle.sin(), height * (2 * labels - 1)], 1
-    ), labels
+    coordinates = radius * angle.cos(), radius * angle.sin(), height * (2 * labels - 1)
+    return torch.stack(coordinates, 1), labels
 
 
 def graph(x: Tensor, labels: Tensor, radii: list[float]) -> list[tuple[int, float]]:
@@ -73,11 +72,10 @@ def sphere(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     found = {"width": args.layers, "steps": at, "graph": graph(x, labels, list(PAPER))}
     torch.set_flush_denormal(True)  # a saturated softmax makes denormal numbers, which are slow
     try:
-        return found | {
-            "accuracy": [sphere_accuracies(x, labels, r, args.layers, at) for r in PAPER]
-        }
+        found["accuracy"] = [sphere_accuracies(x, labels, r, args.layers, at) for r in PAPER]
     finally:
         torch.set_flush_denormal(False)
+    return found
 
 
 def sphere_parts(found: list[Record]) -> report.Parts:
@@ -100,10 +98,7 @@ def scattered(count: int) -> dict[str, float]:
         shuffle = torch.randperm(count)
         features, labels = z[order][shuffle], (2 * shuffle >= count).long()
         pairs = [features[batch].repeat(2, 1) for batch in torch.arange(count).split(100)]
-        losses = [
-            oc.contrastive_loss("infonce", p, oc.sample_triplets(100), 0.5) / 100 for p in pairs
-        ]
-        found[f"loss, {name}"] = float(torch.stack(losses).mean())
+        found[f"loss, {name}"] = float(np.mean([common.simclr(p, 0.5) for p in pairs]))
         found[f"accuracy, {name}"] = common.probe(features, labels)
     return found
 
@@ -180,11 +175,8 @@ def encoders(args: argparse.Namespace, seed: int) -> dict[str, Any]:
         if (config := oc.Config(**result["config"] | place)).seed == seed:
             finished += [(config, result)] * (config.method != "none")
     longest = max((config.epochs for config, _ in finished), default=0)
-    runs = {
-        c.folder.name.partition("-seed")[0]: confusion(c, result)
-        for c, result in finished
-        if c.epochs == longest
-    }
+    kept = [(config, result) for config, result in finished if config.epochs == longest]
+    runs = {c.folder.name.partition("-seed")[0]: confusion(c, result) for c, result in kept}
     return {"runs": runs, "epochs": longest} if runs else {}
 
 
@@ -216,7 +208,3 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--layers", type=int, default=WIDTH, help="units in the sphere toy's")
     parser.add_argument("--encoders", default="runs/cifar10-small/cells", help="runs to rank")
     common.conduct("overlap", EXPERIMENTS, parser, argv)
-
-
-if __name__ == "__main__":
-    flags.launch(main)

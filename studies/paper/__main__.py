@@ -1,4 +1,5 @@
-from studies import flags
+import ocsvm_contrastive as oc
 from studies.paper import table
 
-flags.launch(table.main)
+with oc.plain_errors():  # for torchrun
+    table.main()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import ocsvm_contrastive as oc
-from studies import flags, records, report
+from studies import records, report
 from studies.grid import TUNED_DCL, Cell, Grid
 from studies.records import Record
 
@@ -74,9 +74,7 @@ def trials(start: Cell, score: Callable[[Cell], float | None]) -> list[Cell]:
 def one_contest(found: list[Record]) -> report.Parts:
     contest: list[list[object]] = []
     search = []
-    by_label = records.grouped(
-        [r for r in found if r["accuracy"] is not None or r.get("diverged")], "label"
-    )
+    by_label = records.grouped(filter(records.settled, found), "label")
     finals = [*(f"{name}, for as long" for name in WITH_KERNEL), "untrained"]
     for label in filter(by_label.get, dict.fromkeys([*STARTS, *finals, *by_label])):
         points = records.grouped(by_label[label], "lr", "weight_decay")
@@ -86,10 +84,8 @@ def one_contest(found: list[Record]) -> report.Parts:
             tried = [f"{lr:g}, {decay:g}: {outcome(r)}" for (lr, decay), r in firsts.items()]
             search.append([label, *tried, *[""] * (TRIALS - len(points))])
         best = max(held_out, key=held_out.__getitem__)
-        edge = any(
-            x in (min(all_), max(all_))
-            for x, all_ in zip(best, zip(*points, strict=True), strict=True)
-        )
+        rates, decays = map(sorted, zip(*points, strict=True))
+        edge = not (rates[0] < best[0] < rates[-1] and decays[0] < best[1] < decays[-1])
         setting = "{:g}, {:g}".format(*best) + " (at an edge)" * (edge and label not in finals)
         seeds = points[best]
         minutes = report.spread(r["train_seconds"] / 60 for r in seeds if r["train_seconds"])
@@ -128,9 +124,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--rule-triplets", default=100, help="its triplets: a number, or all (default: 100)")
     add("--rule-lr", type=float, default=0.05, help="its first rate (default: 0.05)")
     args = parser.read(argv, "runs/{dataset}")
-    grid = Grid(
-        "controls", args, holdout=0.1, epochs=5, **{"probe": "cached"} if args.small else {}
-    )
+    grid = Grid("controls", args, holdout=0.1, epochs=5, probe="cached" if args.small else None)
     if not grid.config.holdout:
         raise ValueError("the controls are tuned on held-out images; raise --holdout")
     rules, starts = dict(map(load_rule, args.rule)), {}
@@ -144,7 +138,7 @@ def main(argv: list[str] | None = None) -> None:
 
     def score(cell: Cell) -> float | None:
         """None until the trial has run."""
-        return merit(grid.record(cell)) if grid.settled(cell) else None
+        return merit(trial) if records.settled(trial := grid.record(cell)) else None
 
     finals = [grid.cell("none", "untrained")]
     grid.require_match([*finals, *(c for start in starts.values() for c in trials(start, score))])
@@ -158,16 +152,10 @@ def main(argv: list[str] | None = None) -> None:
     }
     finals += best.values()
     for cheap, costly in WITH_KERNEL.items():  # equal time: more epochs for the one with no kernel
-        results = [grid.result(best[label]) for label in (cheap, costly) if label in best]
-        if len(seconds := [result["train_seconds"] for result in results if result]) == 2:
-            epochs = max(
-                round(grid.config.epochs * seconds[1] / seconds[0]), grid.config.epochs + 1
-            )
-            longer = best[cheap].changed(epochs=epochs)
+        pair = [grid.record(best[label]) for label in (cheap, costly) if label in best]
+        if len(seconds := [r["train_seconds"] for r in pair if r["train_seconds"]]) == 2:
+            epochs = round(grid.config.epochs * seconds[1] / seconds[0])
+            longer = best[cheap].changed(epochs=max(epochs, grid.config.epochs + 1))
             finals.append(dataclasses.replace(longer, label=f"{cheap}, for as long"))
     grid.run([one for cell in finals for one in grid.repeats(cell)])
     grid.finish(parts)
-
-
-if __name__ == "__main__":
-    flags.launch(main)

@@ -36,7 +36,7 @@ def supcon(stage: nn.Module, x: Tensor, y: Tensor, head: Tensor) -> Tensor:
     return SupConLoss()(stage(x), y)
 
 
-ANCHOR_SVM: dict[str, Any] = {"C": 1, "eta": 0.3, "ridge": 0.0125, "per_anchor": True}
+OURS: dict[str, Any] = {"C": 1, "eta": 0.3, "ridge": 0.0125, "per_anchor": True}
 LOSSES: dict[str, Callable[[nn.Module, Tensor, Tensor, Tensor], Tensor]] = {
     "cross-entropy": cross_entropy,
     "supcon": supcon,
@@ -44,9 +44,7 @@ LOSSES: dict[str, Callable[[nn.Module, Tensor, Tensor, Tensor], Tensor]] = {
         oc.contrastive_loss("sparsemax", stage(x), oc.label_triplets(y)) / len(y)
     ),
     "svm": lambda stage, x, y, _: oc.svm_loss(stage, x, oc.label_triplets(y, 100), 0.15)[0],
-    "anchor-svm": lambda stage, x, y, _: oc.svm_loss(stage, x, oc.label_triplets(y), **ANCHOR_SVM)[
-        0
-    ],
+    "anchor-svm": lambda stage, x, y, _: oc.svm_loss(stage, x, oc.label_triplets(y), **OURS)[0],
 }
 
 
@@ -69,9 +67,8 @@ class Task:
         try:
             net: Any = timm.create_model(NETWORK, pretrained=True, num_classes=0)
         except Exception as error:  # from the network, or the hub
-            raise ValueError(
-                f"cannot download {NETWORK} ({error}); check the connection"
-            ) from error
+            cause = f"cannot download {NETWORK} ({error})"
+            raise ValueError(f"{cause}; check the connection") from error
         net.eval().to(device, memory_format=torch.channels_last)  # BatchNorm keeps its statistics
         self.mean, self.std = (torch.tensor(net.pretrained_cfg[k]) for k in ("mean", "std"))
         self.frozen = nn.Sequential(*[*net.children()][:7])
@@ -83,9 +80,8 @@ class Task:
     def embed(self, images: Tensor) -> list[Tensor]:
         """The frozen stages' output, in batches that are kept on the host."""
         mean, std = self.mean[:, None, None], self.std[:, None, None]
-        return [
-            self.frozen(((b / 255 - mean) / std).to(self.device)).cpu() for b in images.split(100)
-        ]
+        batches = ((batch / 255 - mean) / std for batch in images.split(100))
+        return [self.frozen(batch.to(self.device)).cpu() for batch in batches]
 
     def draw(self, shots: int, seed: int) -> Tensor:
         """Labelled images and their mirror images, [2, classes, shots, ...]."""
@@ -153,13 +149,10 @@ def one_table(found: list[Record]) -> report.Parts:
         for method in filter(finals.get, ["frozen", *LOSSES]):
             c, seconds = finals[method][0]["config"], [r["seconds"] for r in finals[method]]
             edge = c["lr"] in (c["rates"][0], c["rates"][-1]) or c["steps"] == c["lengths"][-1]
-            cost = [
-                f"{c['lr']:g}, {c['steps']}" + " (at an edge)" * edge,
-                f"{np.mean(seconds):.0f}",
-            ]
+            choice = f"{c['lr']:g}, {c['steps']}" + " (at an edge)" * edge
             gains = (paired(scores[method], scores.get(k, {})) for k in ("frozen", "supcon"))
             rows.append([shots, method, report.spread(scores[method].values()), *gains])
-            rows[-1] += cost if c["steps"] else ["", ""]
+            rows[-1] += [choice, f"{np.mean(seconds):.0f}"] if c["steps"] else ["", ""]
     header = ["Shots", "Method", "Accuracy, %", "Less frozen", "Less SupCon", "Rate, steps"]
     return {"table": report.table([*header, "CPU seconds"], rows) + f"\n\n{report.hardware(found)}"}
 
@@ -177,13 +170,12 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.read(argv, "runs/fewshot")
     if not args.base.get("data") or min(args.shots) < 2 or min(*args.lengths, *args.rates) <= 0:
         raise ValueError("give class folders to --data, 2 or more --shots, and positive trials")
-    size, device = args.base.get("size", 96), args.base.get("device", "auto")
-    device = device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
+    size, device = args.base.get("size", 96), str(oc.find_device(args.base.get("device", "auto")))
     if not len((data := oc.load_images(args.base["data"], size)).test):
         raise ValueError("fine-tuning needs labels; give class folders to --data")
     task, path = Task(data, max(args.shots), device), args.out / "fewshot.jsonl"
     search = {"rates": sorted(args.rates), "lengths": (lengths := sorted(set(args.lengths)))}
-    about: dict[str, Any] = {"data_checksum": data.checksum(), "code": oc.provenance()}
+    about: dict[str, Any] = {"data_checksum": data.checksum, "code": oc.provenance()}
 
     def record(shots: int, method: str, seed: int, lr: float, steps: int) -> Record:
         """A trial, which is scored at each length, or a draw. One that is on file is not rerun."""
@@ -210,7 +202,3 @@ def main(argv: list[str] | None = None) -> None:
             trials = [record(shots, method, TUNING, lr, lengths[-1]) for lr in search["rates"]]
             found += [record(shots, method, seed, *best(trials)) for seed in range(args.seeds)]
     report.publish(args.out / "fewshot", parts(found))
-
-
-if __name__ == "__main__":
-    flags.launch(main)

@@ -83,10 +83,8 @@ def sheet(encoder: oc.Encoder, data: oc.Images, config: oc.Config) -> tuple[Figu
     f = oc.triplet_values(encoder(views).detach(), everything).cpu()
     infonce = oc.coefficients("infonce", f, everything[:, 0], config.tau)[drawn]
     order = sorted(range(len(drawn)), key=lambda i: (-svm.alpha[i], -svm.f[i]))
-    side, lines = (
-        min(6, len(order) // 2),
-        ["    α  InfoNCE       f  anchor and positive | negative"],
-    )
+    side = min(6, len(order) // 2)
+    lines = ["    α  InfoNCE       f  anchor and positive | negative"]
     figure = Figure(figsize=(15, 5), dpi=80, layout="constrained")
     figure.suptitle(f"The {side} highest and the {side} lowest α of {len(drawn)} triplets")
     panels = figure.subplots(3, 2 * side, subplot_kw={"xticks": [], "yticks": []})

@@ -89,7 +89,3 @@ def main(argv: list[str] | None = None) -> None:
         torch.set_num_threads(threads)
     records.write(args.out / "quick.jsonl", found)
     print(table(found))
-
-
-if __name__ == "__main__":
-    flags.launch(main)

@@ -43,12 +43,8 @@ def plan(grid: Grid) -> list[Cell]:
     first += [cell(method, n) for n in COLUMNS[:4] for method in METHODS]
     first += [cell("svm", 100, "svm, cosine", **COSINE), cell("svm", 100, "svm, C 0.17", C=0.17)]
     first += [cell("svm", 100, "svm, cosine, C 0.17", C=0.17, **COSINE), cell("uniform")]
-    last = [
-        dataclasses.replace(
-            cell("infonce", "all", f"infonce, {kind}"), negatives=kind, hook=negatives.hook(kind)
-        )
-        for kind in negatives.KINDS
-    ]
+    extra = {kind: cell("infonce", "all", f"infonce, {kind}") for kind in negatives.KINDS}
+    last = [dataclasses.replace(c, negatives=k, hook=negatives.hook(k)) for k, c in extra.items()]
     last += [cell("uniform", "all"), cell("svm", "all")]
     by_seed = (zip(*map(grid.repeats, cells), strict=True) for cells in (first, last))
     return [one for group in by_seed for seed in group for one in seed]
@@ -120,7 +116,7 @@ def main(argv: list[str] | None = None) -> None:
         return
     grid.require_match(cells)
     grid.run(cells)
-    svms = [c for c in cells if c.config.method == "svm" and c.measure and grid.result(c)]
+    svms = [c for c in cells if c.config.method == "svm" and c.measure]
     kept = [c for c in svms if (grid.folder(c) / "encoder.pt").exists()]
     if kept and not (grid.args.report or grid.rank or grid.out_of_time):
         encoder = oc.load_encoder(grid.folder(kept[0])).to(grid.device)

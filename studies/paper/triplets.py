@@ -26,7 +26,3 @@ def main(argv: list[str] | None = None) -> None:
         figure.savefig(file, format="png")
     print(listing)
     report.say(f"drawn in {str(path)!r}")
-
-
-if __name__ == "__main__":
-    flags.launch(main)

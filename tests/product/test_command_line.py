@@ -4,6 +4,7 @@ import os
 import runpy
 import shutil
 import subprocess
+import symtable
 import sys
 from dataclasses import fields
 from pathlib import Path
@@ -89,6 +90,17 @@ def test_the_file_cut_off_after_part_one_trains_a_toy_network_by_algorithm_1():
         part.scp_step(model, optimiser, *batch, 0.15)
     assert ordered() > before + 0.15 and part.triplet_kernel(model, *batch).shape == (20, 20)
     assert part.contrastive_loss("dcl", model(batch[0]), batch[1]) < 0
+
+
+@pytest.mark.parametrize("part", ["II", "III", "IV"])
+def test_nothing_above_a_part_uses_a_name_from_it_or_below(part):
+    source = (ROOT / "ocsvm_contrastive.py").read_text("utf-8")
+    scopes = [symtable.symtable(source[: source.index(f"# PART {part}.")], "above", "exec")]
+    for scope in scopes:
+        scopes += scope.get_children()
+    used = {s.get_name() for scope in scopes for s in scope.get_symbols() if s.is_global()}
+    defined = {s.get_name() for s in scopes[0].get_symbols() if s.is_local()}
+    assert "torch" in used and not (used - defined) & {k for k in vars(oc) if k[:2] != "__"}
 
 
 def test_the_file_runs_when_copied_alone():

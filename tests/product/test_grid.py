@@ -7,9 +7,11 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 from PIL import Image
@@ -134,7 +136,7 @@ def test_only_must_match_a_cell():
 
 
 def test_a_grid_reads_and_checksums_its_images_once(monkeypatch):
-    calls, property_ = [], oc.Images._checksum
+    calls, property_ = [], oc.Images.checksum
     checksum = property_.func
     monkeypatch.setattr(oc, "load_dataset", lambda c: calls.append("read") or oc.shapes(8, 256, 64))
     monkeypatch.setattr(property_, "func", lambda self: calls.append("sum") or checksum(self))
@@ -187,26 +189,46 @@ def test_minutes_breaks_off_any_work_reports_and_can_be_resumed(monkeypatch, req
 def test_ranks_under_torchrun_share_the_cells():
     launch = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 -m studies.paper"
     command = [sys.executable, *launch.split(), *SMALL, "--only", "^dcl-[246]0"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert len(finished()) == done.stderr.count("epoch 1/1") == 3
     assert "\n3 of 29" in Path("g/paper.md").read_text()
 
 
-def test_ranks_share_gpus_and_the_costly_cells_are_spread(monkeypatch):
+def test_ranks_share_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("LOCAL_RANK", "5")
-    shared = grid_of([])
-    assert shared.device == "cuda:1"
-    cells = table.plan(shared)[9:21]  # every third is an SVM, which a round robin would pile up
-    owners = grid.share_out([cell.cost(50000) for cell in cells], 3)
-    assert set(owners[2::3]) == {0, 1, 2}
+    assert grid_of([]).device == "cuda:1" and grid_of(["--device", "cuda:0"]).device == "cuda:0"
+
+
+@pytest.mark.parametrize("other_finishes, ours", [(True, [1]), (False, [1, 0])])
+def test_a_cell_that_another_process_holds_is_passed_over_and_then_awaited(
+    monkeypatch, other_finishes, ours
+):
+    here, other, seeds = grid_of(FEW), grid_of(FEW), []
+    cells = [here.cell("dcl", seed=seed) for seed in (0, 1)]
+    held, passed_over = threading.Event(), threading.Event()
+
+    def be_the_other():
+        with filelock.FileLock(f"g/cells/.{other.folder(cells[0]).name}.lock"):
+            held.set(), passed_over.wait(60), time.sleep(0.2)
+            if other_finishes:
+                other.update(cells[0], accuracy=1.0)
+
+    monkeypatch.setattr(
+        here, "run_cell", lambda c: (seeds.append(c.config.seed), passed_over.set())
+    )
+    threading.Thread(target=be_the_other).start()
+    held.wait(60)
+    here.run(cells)
+    assert seeds == ours and records.settled(here.record(cells[0])) == other_finishes
 
 
 @pytest.mark.parametrize("report", [[], ["--report"]])
 def test_without_a_gpu_or_runs_the_shipped_table_is_shown_as_ours(report, monkeypatch, capsys):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(Grid, "step_seconds", 4.0)
     table.main(["--dataset", "stl10", "--data", "my set", *report])
     shown = capsys.readouterr().out
@@ -267,7 +289,7 @@ def test_a_trial_ends_once_it_has_collapsed(monkeypatch):
     contest = grid_of([*FEW, "--epochs", "5"], "controls")
     cell = grid.Cell(contest.cell("dcl").config, give_up=True)
     contest.run([cell])
-    assert contest.result(cell)["collapsed"] and len(contest.result(cell)["loss"]) == 2
+    assert contest.record(cell)["collapsed"] and len(contest.record(cell)["loss"]) == 2
 
 
 @pytest.mark.parametrize("again", [["--report"], []])

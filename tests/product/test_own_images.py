@@ -58,7 +58,7 @@ def test_class_folders_alone_are_split_the_same_way_and_say_so_each_time(capsys)
     first = oc.load_images("d")
     assert_labelled(first, 24, 6)
     assert len(torch.cat([first.train, first.test]).unique(dim=0)) == 30
-    assert first.checksum() == oc.load_images("e").checksum() == oc.load_images("d").checksum()
+    assert first.checksum == oc.load_images("e").checksum == oc.load_images("d").checksum
     assert capsys.readouterr().err.count("a fixed 20% of each class") == 3
 
 
@@ -102,8 +102,7 @@ def test_litter_nesting_links_and_odd_names():
 def test_an_archive_reads_as_its_folder_does(kind):
     classes("d/my set", 5)
     assert (
-        oc.load_images(shutil.make_archive("x", kind, "d")).checksum()
-        == oc.load_images("d").checksum()
+        oc.load_images(shutil.make_archive("x", kind, "d")).checksum == oc.load_images("d").checksum
     )
 
 
@@ -402,7 +401,7 @@ def test_a_zip_with_backslashes_reads_as_its_folder_does():
             name = "\\".join(path.parts[1:]) + "\\" * path.is_dir()
             zipped.writestr(name, b"" if path.is_dir() else path.read_bytes())
     zipped, folder = oc.load_images("windows.zip"), oc.load_images("d")
-    assert zipped.checksum() == folder.checksum() and zipped.train_files == folder.train_files
+    assert zipped.checksum == folder.checksum and zipped.train_files == folder.train_files
 
 
 def test_each_row_keeps_its_file_name_and_a_single_file_loads():

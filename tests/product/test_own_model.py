@@ -325,6 +325,8 @@ def test_a_block_that_hides_its_gradients_is_refused(hide, exact):
         oc.svm_backward(model, views.requires_grad_(), triplets, 0.15, exact=exact)
     with pytest.raises(ValueError, match="use_reentrant"):
         oc.triplet_gradients(model, views, triplets)
+    with pytest.raises(ValueError, match="use_reentrant"):
+        oc.scp_step(model, torch.optim.SGD(model.parameters()), views, triplets, 0.15)
     assert all(p.grad is None for p in model.parameters())
 
 

@@ -35,8 +35,8 @@ SLIPS = {
         "3_lemma1:lemma1_both_bounds_hold_once_the_second_is_corrected",
     ),
     "Eq. 13": (
-        "f = triplet_values(model(views), triplets)\n        _leaves",
-        "f = triplet_values(model.eval()(views), triplets)\n        _leaves",  # views are uncoupled
+        "f = triplet_values(model(views), triplets)\n        return",
+        "f = triplet_values(model.eval()(views), triplets)\n        return",  # views are uncoupled
         "4_kernel:eq13_matches_finite_differences",
     ),
     "Lemma 2": (

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 import math
+import os
 import re
 
 import numpy as np
@@ -101,6 +102,16 @@ def test_an_svm_run_reports_its_solver_and_gap(options, solver, capsys):
     assert re.search(
         rf"loss .* spread .* support vectors .* gap .*{solver}", capsys.readouterr().err
     )
+
+
+def test_the_loop_alone_ends_at_the_weights_of_a_run_and_writes_nothing():
+    config = oc.Config(**TINY, method="infonce")
+    encoder = oc.new_encoder(config)
+    steps = [*oc.training_steps(encoder, oc.load_dataset(config).train, config)]
+    assert len(steps) == 8 and not os.listdir()
+    oc.run(config)
+    saved = oc.load_encoder(config.folder).state_dict()
+    torch.testing.assert_close(encoder.state_dict(), saved, rtol=0, atol=0)
 
 
 def test_bfloat16_changes_the_run_slightly():

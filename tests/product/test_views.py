@@ -13,10 +13,11 @@ import ocsvm_contrastive as oc
 @pytest.mark.parametrize("side, size", [(32, 32), (96, 64), (40, 8)])
 def test_each_crop_equals_torchvisions(side, size):
     x = torch.rand(16, 3, side, side)
-    boxes = oc._crop_boxes(x, 0.08)
-    for image, box, ours in zip(x, boxes.int(), oc._resized_crop(x, boxes, size), strict=True):
+    boxes, flips = oc._crop_boxes(x, 0.08), torch.arange(16) < 8
+    crops = oc._resized_crop(255 * x, boxes, flips, size)
+    for image, box, flip, ours in zip(x, boxes.int(), flips, crops, strict=True):
         theirs = T.functional.resized_crop(image, *box.tolist(), [size, size], antialias=True)
-        assert torch.allclose(ours, theirs, atol=2e-5)
+        assert torch.allclose(ours, theirs.flip(2) if flip else theirs, atol=2e-5)
 
 
 def test_crop_boxes_have_torchvisions_distribution():

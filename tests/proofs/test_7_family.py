@@ -39,7 +39,7 @@ def members(draw):
 
 
 def ours(f, anchors, C, eta, ridge):
-    return oc._Dual(f, oc._Feasible(C, anchors), eta, ridge * len(f))
+    return oc._Dual(f, anchors, C, eta, ridge)
 
 
 def primal(G, f, anchors, C, eta, lam, delta, rho):
@@ -117,7 +117,7 @@ def test_the_certificate_of_eq7_is_the_primal_less_the_dual(problem, seed, dista
     corners = [(1 - C * random.permutation(len(f))).clip(0, C) for _ in range(3)]
     best = oc.solve_dual(K, f, C).alpha.numpy()
     alpha = best + distance * (random.dirichlet([1, 1, 1]) @ corners - best)
-    found = oc._Dual(f, oc._Feasible(C, 0 * f), 1, 0).certify(alpha, K @ alpha, "any")
+    found = oc._Dual(f, 0 * f, C, 1, 0).certify(alpha, K @ alpha, "any")
     assert np.sum(((alpha - best) @ G) ** 2) <= found.gap + 1e-12
     assert found.gap == pytest.approx(lp_gap(K, f, C, alpha), abs=1e-8)
     dual = alpha @ f - 0.5 * alpha @ K @ alpha

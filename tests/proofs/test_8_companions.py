@@ -1,6 +1,7 @@
 """The companion papers' exact statements."""
 
 import math
+from argparse import Namespace
 
 import pytest
 import torch
@@ -76,7 +77,8 @@ def test_the_closed_form_spectral_loss_matches_sampling():
 
 
 def test_the_affine_bound_holds_along_descent_and_is_tight_at_the_optimum():
-    margins = [bound - error for _, error, bound in biases.descent(0, tiny=False)]
+    path = biases.descent(Namespace(tiny=False), 0)["spectral"]
+    margins = [bound - error for _, error, bound in path]
     assert min(margins) > -0.01 and margins[-1] < 0.01  # 0.01 allows for the finite sample
 
 
