@@ -5,7 +5,6 @@ picture by linking to study-part.png.
 """
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -16,22 +15,14 @@ from studies.companions import biases, drift, overlap
 from studies.paper import controls, fewshot, quick, table
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS: dict[str, Callable[[list[records.Record]], report.Parts]] = {
-    "controls": controls.parts,
-    "fewshot": fewshot.parts,
-    "quick": quick.parts,
-    "bench": step.parts,
-    "agreement": agreement.parts,
-    "loading": loading.parts,
-    "overlap": overlap.parts,
-    "biases": biases.parts,
-    "drift": drift.parts,
-}
+STUDIES = {"controls": controls, "fewshot": fewshot, "quick": quick}
+STUDIES |= {"bench": step, "agreement": agreement, "loading": loading}
+STUDIES |= {"overlap": overlap, "biases": biases, "drift": drift}
 
 
 def everything(root: Path) -> report.Parts:
-    found = {study: records.read(root / f"studies/results/{study}.jsonl") for study in PARTS}
-    made = {study: PARTS[study](lines) for study, lines in found.items() if lines}
+    found = {study: records.read(root / f"studies/results/{study}.jsonl") for study in STUDIES}
+    made = {study: STUDIES[study].parts(lines) for study, lines in found.items() if lines}
     cells = records.read(root / "studies/results/paper.jsonl")
     made |= {k: table.parts(records.where(cells, dataset=k, epochs=50)) for k in table.PAPER}
     made["ten"] = table.parts(records.where(cells, epochs=10))  # for Figure 1

@@ -32,6 +32,8 @@ from studies.records import Record
 SMALL: dict[str, Any] = {"width": 16, "stem_stride": 2, "size": 32, "tol": 0.3}
 # The rate of 0.25 and the decay of 1e-4 that suit weights which sum to 1, given DCL's 1/τ.
 TUNED_DCL: dict[str, Any] = {"lr": 0.0175, "schedule": "cosine", "weight_decay": 0.0014}
+_OURS = oc.Config(method="anchor-svm")
+ANCHOR_SVM: Any = {"eta": _OURS.eta, "ridge": _OURS.ridge, "per_anchor": True}  # for svm_loss
 EVERY = 10  # epochs between the points of a learning curve
 Measure = Callable[[oc.Encoder, oc.Images, oc.Config], dict[str, Any]]
 

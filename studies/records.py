@@ -30,9 +30,8 @@ def commit() -> str:
 
 def new(config: dict[str, Any], device: str = "cpu", **scores: Any) -> Record:
     about = {"commit": commit(), **oc.environment(torch.device(device))}
-    return json.loads(
-        json.dumps({"format_version": FORMAT_VERSION, "config": config} | about | scores)
-    )
+    line = {"format_version": FORMAT_VERSION, "config": config} | about | scores
+    return json.loads(json.dumps(line))  # as it will be read back
 
 
 def read(path: Path) -> list[Record]:

@@ -9,6 +9,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,21 +20,15 @@ from torch import Tensor, nn
 import ocsvm_contrastive as oc
 from studies import flags, records, report
 from studies.benchmarks.process import apart, peak_mib
+from studies.grid import ANCHOR_SVM
 from studies.records import Record
 
 C = 0.15
-ANCHOR_SVM = oc.Config(method="anchor-svm")
-OURS: dict[str, Any] = {"eta": ANCHOR_SVM.eta, "ridge": ANCHOR_SVM.ridge, "per_anchor": True}
 Solved = oc.DualSolution | None
-Way = Callable[[nn.Module, Tensor, Tensor], Solved]
 
 
-def loss(name: str) -> Way:
-    def step(model: nn.Module, views: Tensor, triplets: Tensor) -> Solved:
-        oc.contrastive_loss(name, model(views), triplets).backward()
-        return None
-
-    return step
+def loss(name: str, model: nn.Module, views: Tensor, triplets: Tensor) -> None:
+    oc.contrastive_loss(name, model(views), triplets).backward()
 
 
 def from_kernel(K: Tensor, f: Tensor) -> Solved:
@@ -61,26 +56,23 @@ def torchjd(model: nn.Module, views: Tensor, triplets: Tensor) -> Solved:
     return from_kernel(vars(model)["engine"].compute_gramian(f), f)
 
 
-def svm(bfloat16: bool = False, **options: Any) -> Way:
-    def step(model: nn.Module, views: Tensor, triplets: Tensor) -> Solved:
-        with torch.autocast(views.device.type, torch.bfloat16, bfloat16):
-            return oc.svm_backward(model, views, triplets, C, **options)
-
-    return step
+def svm(model: nn.Module, views: Tensor, rows: Tensor, half: bool = False, **given: Any) -> Solved:
+    with torch.autocast(views.device.type, torch.bfloat16, half):
+        return oc.svm_backward(model, views, rows, C, **given)
 
 
-WAYS = {
-    "dcl": loss("dcl"),
-    "sparsemax": loss("sparsemax"),
-    "anchor-svm": svm(**OURS),
-    "anchor-svm, long": svm(**OURS, tol=0.01),
-    "loop": svm(exact=True),  # the paper's way: a backward for each triplet, then CVXOPT
-    "long": svm(tol=0.03),
+WAYS: dict[str, Callable[[nn.Module, Tensor, Tensor], Solved]] = {
+    "dcl": partial(loss, "dcl"),
+    "sparsemax": partial(loss, "sparsemax"),
+    "anchor-svm": partial(svm, **ANCHOR_SVM),
+    "anchor-svm, long": partial(svm, **ANCHOR_SVM, tol=0.01),
+    "loop": partial(svm, exact=True),  # the paper's way: a backward for each triplet, then CVXOPT
+    "long": partial(svm, tol=0.03),
     "batched": batched,
     "torchjd": torchjd,
-    "fast": svm(),
-    "loose": svm(tol=0.3),
-    "bfloat16": svm(bfloat16=True),
+    "fast": svm,
+    "loose": partial(svm, tol=0.3),
+    "bfloat16": partial(svm, half=True),
 }
 
 
@@ -125,7 +117,7 @@ def measure(way: str, config: oc.Config, problem: Path, seconds: float) -> dict[
     row |= {"seconds": statistics.median(times or [first]), "repeats": len(times) or 1}
     row["dcl_seconds"] = statistics.median(floors)
     if solution:
-        eta = OURS["eta"] if way.startswith("anchor-svm") else 1
+        eta = ANCHOR_SVM["eta"] if way.startswith("anchor-svm") else 1
         bound = (solution.gap / eta) ** 0.5 / solution.step_norm
         row |= {"products": solution.products, "bound": bound}
     if way in ("anchor-svm", "loose"):

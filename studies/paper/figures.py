@@ -14,11 +14,14 @@ ORDER = ["infonce", "dcl", "svm", "anchor-svm", "sparsemax", "dcl, tuned", "svm,
 ACCURACY = "test accuracy of the probe, %"
 
 
-def curve(record: Record) -> list[dict[str, float]]:
-    """The cached probe's accuracy along the way, and at the run's end if it has got there."""
-    end = record.get("cached_accuracy", record["accuracy"])
-    last = [] if end is None else [{"epoch": record["config"]["epochs"], "accuracy": end}]
-    return record["curve"] + last
+def curve(seeds: list[Record]) -> dict[int, list[float]]:
+    """The seeds' accuracies by the cached probe, at each epoch that was scored."""
+    found: dict[int, list[float]] = {}
+    for r in seeds:
+        end = {"epoch": r["config"]["epochs"], "accuracy": r.get("cached_accuracy", r["accuracy"])}
+        for point in r["curve"] + [end] * (end["accuracy"] is not None):
+            found.setdefault(point["epoch"], []).append(point["accuracy"])
+    return found
 
 
 def accuracies(rows: Rows, label: str, n: Any) -> list[float]:
@@ -93,11 +96,9 @@ def learning(rows: Rows) -> Figure:
     figure, panels = report.panels(2, sharex=True, sharey=True)
     for axes, n in zip(panels, (100, "all"), strict=True):
         for i, label in enumerate(ORDER):
-            points = [point for record in rows.get((label, n), []) for point in curve(record)]
-            if epochs := sorted({point["epoch"] for point in points}):
-                seeds = [[p["accuracy"] for p in points if p["epoch"] == e] for e in epochs]
-                report.band(axes, epochs, seeds, label=label, **report.style(i))
-        mark_untrained(axes, [p["accuracy"] for r in rows.get(("none", 100), []) for p in curve(r)])
+            if points := curve(rows.get((label, n), [])):
+                report.band(axes, [*points], [*points.values()], label=label, **report.style(i))
+        mark_untrained(axes, sum(curve(rows.get(("none", 100), [])).values(), []))
         axes.set(xlabel="epochs", ylabel="accuracy of the cached probe, %", title=f"{n} triplets")
         if axes.get_legend_handles_labels()[0]:
             axes.legend()
@@ -110,7 +111,7 @@ def draw(rows: Rows, paper: dict[str, Any], methods: Sequence[str], columns: Any
         return [(record[key], name) for record, name in named if key in record][:1]
 
     parts: report.Parts = {}
-    if any(curve(r) for (label, _), seeds in rows.items() for r in seeds if label != "none"):
+    if any(curve(seeds) for (label, _), seeds in rows.items() if label != "none"):
         parts["learning"] = learning(rows)
     for found, _ in measured("similarities", ("infonce", "all")):
         parts["figure1"] = figure1(found)

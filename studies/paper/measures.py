@@ -9,6 +9,7 @@ from scipy.stats import spearmanr
 from torch import Tensor
 
 import ocsvm_contrastive as oc
+from studies.grid import ANCHOR_SVM
 from studies.paper import negatives
 
 ETAS = (0, 0.01, 0.1, 1)
@@ -41,7 +42,7 @@ def importance(encoder: oc.Encoder, data: oc.Images, config: oc.Config) -> dict[
     The paper's SVM is solved over one anchor's triplets, and anchor-svm over the whole batch.
     """
     views, m = batch(encoder, data, config), 2 * config.batch_size
-    triplets, ridge = oc.sample_triplets(config.batch_size), oc.Config(method="anchor-svm").ridge
+    triplets = oc.sample_triplets(config.batch_size)
     own = triplets.view(m, m - 2, 3)[:ANCHORS]
     f = oc.triplet_values(encoder.train()(views).detach(), triplets).cpu()
     p = oc.coefficients("infonce", f, triplets[:, 0], config.tau).view(m, -1)[:ANCHORS]
@@ -49,7 +50,7 @@ def importance(encoder: oc.Encoder, data: oc.Images, config: oc.Config) -> dict[
     for eta in ETAS:
         C = max(config.C, 1 / (m - 2))
         paper = [oc.svm_loss(encoder, views, rows, C, eta=eta)[1].alpha for rows in own]
-        _, ours = oc.svm_loss(encoder, views, triplets, 1, eta=eta, ridge=ridge, per_anchor=True)
+        _, ours = oc.svm_loss(encoder, views, triplets, 1, **ANCHOR_SVM | {"eta": eta})
         for name, alphas in (("svm", paper), ("anchor-svm", m * ours.alpha.view(m, -1))):
             pairs = [(a.numpy(), b.cpu().numpy()) for a, b in zip(p, alphas, strict=False)]
             ranks = [spearmanr(*pair).statistic for pair in pairs if min(map(np.ptp, pair)) > 0]

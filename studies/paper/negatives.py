@@ -25,13 +25,9 @@ def gaussian(encoder: oc.Encoder, views: Tensor) -> Tensor:
 KINDS = {"non-semantic": non_semantic, "gaussian": gaussian}
 
 
-def hook(kind: str) -> oc.AddNegatives:
-    """One negative per anchor, with no gradient."""
-
-    @torch.no_grad()
-    def add(encoder: oc.Encoder, views: Tensor) -> Tensor:
-        z = encoder.eval()(KINDS[kind](encoder, views))  # kept out of BatchNorm's statistics
-        encoder.train()
-        return z[:, None]
-
-    return add
+@torch.no_grad()
+def add(kind: str, encoder: oc.Encoder, views: Tensor) -> Tensor:
+    """One negative for each anchor."""
+    z = encoder.eval()(KINDS[kind](encoder, views))  # kept out of BatchNorm's statistics
+    encoder.train()
+    return z[:, None]

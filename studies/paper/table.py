@@ -1,7 +1,9 @@
 """The paper's Table 2 or 3 and its figures, with our accuracy beside the paper's."""
 
-import dataclasses
 import math
+import statistics
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ocsvm_contrastive as oc
@@ -44,7 +46,7 @@ def plan(grid: Grid) -> list[Cell]:
     first += [cell("svm", 100, "svm, cosine", **COSINE), cell("svm", 100, "svm, C 0.17", C=0.17)]
     first += [cell("svm", 100, "svm, cosine, C 0.17", C=0.17, **COSINE), cell("uniform")]
     extra = {kind: cell("infonce", "all", f"infonce, {kind}") for kind in negatives.KINDS}
-    last = [dataclasses.replace(c, negatives=k, hook=negatives.hook(k)) for k, c in extra.items()]
+    last = [replace(c, negatives=k, hook=partial(negatives.add, k)) for k, c in extra.items()]
     last += [cell("uniform", "all"), cell("svm", "all")]
     by_seed = (zip(*map(grid.repeats, cells), strict=True) for cells in (first, last))
     return [one for group in by_seed for seed in group for one in seed]
@@ -53,7 +55,8 @@ def plan(grid: Grid) -> list[Cell]:
 def rows_of(found: list[Record]) -> dict[tuple[str, Any], list[Record]]:
     """The seeds of each (label, triplets)."""
     groups = records.grouped(found, "label", "method", "triplets")
-    return {(label or method, n): seeds for (label, method, n), seeds in groups.items()}
+    rows = {(label or method, n): seeds for (label, method, n), seeds in groups.items()}
+    return {row: rows[row] for row in sorted(rows, key=lambda row: (COLUMNS.index(row[1]), row[0]))}
 
 
 def scores(seeds: list[Record]) -> str:
@@ -62,7 +65,7 @@ def scores(seeds: list[Record]) -> str:
     if not done:
         return report.accuracy(seeds)
     others = ["cached_accuracy"] * (done[0]["config"]["probe"] != "cached") + ["knn_accuracy"]
-    means = (sum(r.get(key, math.nan) for r in done) / len(done) for key in others)
+    means = (statistics.mean(r.get(key, math.nan) for r in done) for key in others)
     return f"{report.accuracy(seeds)} ({', '.join(f'{x:.1f}' for x in means)})"
 
 
@@ -70,14 +73,11 @@ def curves(rows: dict[tuple[str, Any], list[Record]]) -> str:
     """Each run's test accuracy along the way by the cached probe, and its products with K."""
     length = max((r["config"]["epochs"] for seeds in rows.values() for r in seeds), default=0)
     epochs, lines = [*range(EVERY, length, EVERY), length], []
-    for label, n in sorted(rows, key=lambda row: (COLUMNS.index(row[1]), row[0])):
-        seeds = rows[label, n]
-        points = [point for r in seeds for point in figures.curve(r)]
-        if label != "none" and points:
-            cells = [[p["accuracy"] for p in points if p["epoch"] == e] for e in epochs]
-            products = [x for r in seeds for x in r["products"]] or [0]
-            lines.append([label, n, len(seeds), *map(report.spread, cells)])
-            lines[-1].append(f"{sum(products) / len(products):.2g}")
+    for (label, n), seeds in rows.items():
+        if label != "none" and (points := figures.curve(seeds)):
+            cells = [report.spread(points.get(epoch, [])) for epoch in epochs]
+            products = statistics.mean([x for r in seeds for x in r["products"]] or [0])
+            lines.append([label, n, len(seeds), *cells, f"{products:.2g}"])
     header = ["Method", "Triplets", "Seeds", *(f"Epoch {e}" for e in epochs), "Products a step"]
     return report.table(header, lines)
 
@@ -94,7 +94,7 @@ def one_table(found: list[Record]) -> report.Parts:
     note = f"Percent accuracy by {key}. Untrained: {scores(rows.get(('none', 100), []))}."
     others = [
         [label, n, len(seeds), scores(seeds), report.spread(lengths)]
-        for (label, n), seeds in sorted(rows.items(), key=lambda x: COLUMNS.index(x[0][1]))
+        for (label, n), seeds in rows.items()
         if (lengths := [r["feature_length"] for r in seeds if "feature_length" in r])
     ]
     page: report.Parts = {

@@ -350,6 +350,13 @@ def test_the_sheet_of_triplets_is_drawn_for_any_run_with_its_files_names(monkeyp
     assert Path("run/triplets.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_each_kind_of_extra_negative_changes_the_run():
+    table.main([*FEW, "--only", "^infonce-all"])
+    lines = records.grouped(records.read(Path("g/paper.jsonl")), "negatives")
+    assert lines.keys() == {"", *negatives.KINDS}
+    assert len({line["loss"][0] for (line,) in lines.values()}) == 3
+
+
 def test_a_non_semantic_negative_is_tiled_from_patches_of_its_own_view():
     views = torch.arange(20 * 3 * 32 * 32).view(20, 3, 32, 32)
     tiled = negatives.non_semantic(None, views)
