@@ -154,14 +154,15 @@ def encoders(args: Any, shared: dict[str, Any], images: Tensor) -> Iterator[tupl
         return
     yield "fresh", oc.new_encoder(oc.Config(method="dcl", **shared))
     for name, steps in {"DCL": args.train_steps, "anchor-svm": args.own_steps}.items():
+        if steps == 0:
+            continue
         config = oc.Config(method=name.lower(), **shared)
-        encoder = oc.new_encoder(config).to(images.device)
+        encoder, images = oc.new_encoder(config).to(config.device), images.to(config.device)
         if steps is None:
             steps = len(oc.subsets(len(images), config)[0]) // config.batch_size
         if sum(1 for _ in islice(oc.training_steps(encoder, images, config), steps)) < steps:
             raise ValueError(f"{steps} steps are longer than a whole run; ask for fewer")
-        if steps:
-            yield f"after {name}", encoder
+        yield f"after {name}", encoder
 
 
 def parts(found: list[Record]) -> report.Parts:
@@ -214,7 +215,7 @@ def main(argv: list[str] | None = None) -> None:
     settings = {k: getattr(config, k) for k in ("dataset", "width", "stem_stride", "batch_size")}
     found = []
     with tempfile.TemporaryDirectory() as scratch:
-        for name, model in encoders(args, shared, images.to(config.device)):
+        for name, model in encoders(args, shared, images):
             contests = [("all", oc.sample_triplets(B), [way]) for way in ("dcl", "sparsemax")]
             if name != "after DCL" and args.own_steps != 0:
                 contests.append(("all", oc.sample_triplets(B), ["anchor-svm, long", "anchor-svm"]))

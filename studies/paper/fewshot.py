@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 import ocsvm_contrastive as oc
 from studies import flags, records, report
+from studies.grid import ANCHOR_SVM
 from studies.records import Record
 
 NETWORK = "resnet18.a1_in1k"
@@ -36,7 +37,7 @@ def supcon(stage: nn.Module, x: Tensor, y: Tensor, head: Tensor) -> Tensor:
     return SupConLoss()(stage(x), y)
 
 
-OURS: dict[str, Any] = {"C": 1, "eta": 0.3, "ridge": 0.0125, "per_anchor": True}
+OURS: dict[str, Any] = ANCHOR_SVM | {"C": 1}
 LOSSES: dict[str, Callable[[nn.Module, Tensor, Tensor, Tensor], Tensor]] = {
     "cross-entropy": cross_entropy,
     "supcon": supcon,

@@ -21,7 +21,7 @@ def curve(seeds: list[Record]) -> dict[int, list[float]]:
         end = {"epoch": r["config"]["epochs"], "accuracy": r.get("cached_accuracy", r["accuracy"])}
         for point in r["curve"] + [end] * (end["accuracy"] is not None):
             found.setdefault(point["epoch"], []).append(point["accuracy"])
-    return found
+    return dict(sorted(found.items()))
 
 
 def accuracies(rows: Rows, label: str, n: Any) -> list[float]:
