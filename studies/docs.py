@@ -15,7 +15,7 @@ from studies.companions import biases, drift, overlap
 from studies.paper import controls, fewshot, quick, table
 
 ROOT = Path(__file__).resolve().parent.parent
-STUDIES = {"controls": controls, "fewshot": fewshot, "quick": quick}
+STUDIES = {"fewshot": fewshot, "quick": quick}
 STUDIES |= {"bench": step, "agreement": agreement, "loading": loading}
 STUDIES |= {"overlap": overlap, "biases": biases, "drift": drift}
 
@@ -24,7 +24,10 @@ def everything(root: Path) -> report.Parts:
     found = {study: records.read(root / f"studies/results/{study}.jsonl") for study in STUDIES}
     made = {study: STUDIES[study].parts(lines) for study, lines in found.items() if lines}
     cells = records.read(root / "studies/results/paper.jsonl")
-    made |= {k: table.parts(records.where(cells, dataset=k, epochs=50)) for k in table.PAPER}
+    trials = records.read(root / "studies/results/controls.jsonl")
+    for dataset in table.PAPER:
+        made[dataset] = table.parts(records.where(cells, dataset=dataset, epochs=50))
+        made[dataset] |= controls.parts(records.where(trials, dataset=dataset))
     made["ten"] = table.parts(records.where(cells, epochs=10))  # for Figure 1
     return {f"{study}/{name}": part for study in made for name, part in made[study].items()}
 

@@ -80,6 +80,22 @@ def progress(history: list[dict[str, Any]]) -> Record:
     return {**series, "collapsed": bool(history and history[-1]["collapsed"])}
 
 
+def dimensions(z: torch.Tensor) -> float:
+    """How many directions the rows spread in: (Σλ)² / Σλ², over their covariance's eigenvalues."""
+    variances = torch.linalg.svdvals(z.double() - z.double().mean(0)) ** 2
+    return float((variances.sum() ** 2 / variances.square().sum()).nan_to_num())
+
+
+@torch.no_grad()
+def geometry(encoder: oc.Encoder, data: oc.Images) -> Record:
+    """The features' length, on which the paper's probe depends, and the embedding's dimensions."""
+    every = math.ceil(len(data.train) / 512)  # across the set, which may be in order of class
+    sample = data.train[::every].to(encoder.mean.device) / 255
+    sample = F.interpolate(sample, encoder.size, mode="bilinear", antialias=True)
+    length = float(encoder.features(sample).norm(dim=1).mean())
+    return {"feature_length": length, "dimensions": dimensions(encoder(sample).cpu())}
+
+
 class Grid:
     """The flags shared by a study's cells, and the folder that holds their results."""
 
@@ -265,12 +281,8 @@ class Grid:
                 oc.run(config, after_step=partial(self.watch, cell, steps), **hooks)
             result, encoder = json.loads(path.read_bytes()), oc.load_encoder(config.folder)
             news = {k: result[k] for k in (*oc.SCORES, "seconds", "train_seconds") if k in result}
-            sample = self.data.train[:512].to(self.device) / 255
-            with torch.no_grad():  # the paper's probe depends on the features' length
-                sample = F.interpolate(sample, config.size, mode="bilinear", antialias=True)
-                lengths = encoder.to(self.device).features(sample).norm(dim=1)
+            news |= geometry(encoder.to(self.device), self.data) | progress(result["history"])
             news |= cell.measure(encoder, self.data, config) if cell.measure else {}
-            news |= progress(result["history"]) | {"feature_length": float(lengths.mean())}
             self.update(cell, **news)
         except oc.Diverged:
             self.update(cell, diverged=True)

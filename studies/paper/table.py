@@ -69,6 +69,18 @@ def scores(seeds: list[Record]) -> str:
     return f"{report.accuracy(seeds)} ({', '.join(f'{x:.1f}' for x in means)})"
 
 
+def runs(rows: dict[tuple[str, Any], list[Record]]) -> str:
+    """Each row's three scores with their spreads, and the geometry of its encoders."""
+    columns = {"Accuracy": "accuracy", "Cached probe": "cached_accuracy", "kNN": "knn_accuracy"}
+    columns |= {"Feature length": "feature_length", "Dimensions": "dimensions"}
+    lines = []
+    for (label, n), seeds in rows.items():
+        if done := [r for r in seeds if r["accuracy"] is not None]:
+            cells = [report.spread(r[key] for r in done if key in r) for key in columns.values()]
+            lines.append([label, n, len(seeds), report.accuracy(seeds), *cells[1:]])
+    return report.table(["Method", "Triplets", "Seeds", *columns], lines)
+
+
 def curves(rows: dict[tuple[str, Any], list[Record]]) -> str:
     """Each run's test accuracy along the way by the cached probe, and its products with K."""
     length = max((r["config"]["epochs"] for seeds in rows.values() for r in seeds), default=0)
@@ -92,14 +104,9 @@ def one_table(found: list[Record]) -> report.Parts:
     key = "the paper's probe (the cached probe, kNN)"
     key = "the cached probe (kNN)" if config.get("probe") == "cached" else key
     note = f"Percent accuracy by {key}. Untrained: {scores(rows.get(('none', 100), []))}."
-    others = [
-        [label, n, len(seeds), scores(seeds), report.spread(lengths)]
-        for (label, n), seeds in rows.items()
-        if (lengths := [r["feature_length"] for r in seeds if "feature_length" in r])
-    ]
     page: report.Parts = {
         "table": report.table(["Triplets", *COLUMNS], lines) + f"\n\n{note}",
-        "runs": report.table(["Method", "Triplets", "Seeds", "Scores", "Feature length"], others),
+        "runs": runs(rows),
         "curves": curves(rows),
     }
     return page | figures.draw(rows, paper, METHODS, COLUMNS)

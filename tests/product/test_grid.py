@@ -63,6 +63,21 @@ def test_the_documented_full_size_command_picks_the_17_printed_cells():
     assert len(cells) == 17
 
 
+@pytest.mark.parametrize("k", [0, 1, 2, 7])
+def test_an_embedding_that_spreads_evenly_in_k_directions_has_k_dimensions(k):
+    axes = torch.linalg.qr(torch.randn(9, 9, generator=torch.Generator().manual_seed(0))).Q
+    z = torch.cat([axes[:k], -axes[:k], torch.zeros(4, 9)]) + 3
+    assert grid.dimensions(z) == pytest.approx(k, abs=1e-4)
+
+
+def test_the_geometry_is_of_every_class_when_the_images_are_in_order_of_class():
+    images, encoder = oc.shapes(8, 2048, 8), oc.Encoder(oc.Config(**TINY | {"size": 8})).eval()
+    images.train[:1024], images.train[1024:] = 0, 255
+    lengths = encoder.features(images.train[[0, -1]]).detach().norm(dim=1)
+    expected = {"feature_length": float(lengths.mean()), "dimensions": 1}
+    assert grid.geometry(encoder, images) == pytest.approx(expected, rel=1e-3)
+
+
 def test_small_is_a_preset_that_flags_override():
     c = grid_of(["--small", "--tol", "0.2"]).config
     assert (c.width, c.stem_stride, c.probe, c.tol, c.epochs) == (16, 2, "augmented", 0.2, 50)
