@@ -71,14 +71,14 @@ def scores(seeds: list[Record]) -> str:
 
 def runs(rows: dict[tuple[str, Any], list[Record]]) -> str:
     """Each row's three scores with their spreads, and the geometry of its encoders."""
-    columns = {"Accuracy": "accuracy", "Cached probe": "cached_accuracy", "kNN": "knn_accuracy"}
+    columns = {"Cached probe": "cached_accuracy", "kNN": "knn_accuracy"}
     columns |= {"Feature length": "feature_length", "Dimensions": "dimensions"}
     lines = []
     for (label, n), seeds in rows.items():
         if done := [r for r in seeds if r["accuracy"] is not None]:
             cells = [report.spread(r[key] for r in done if key in r) for key in columns.values()]
-            lines.append([label, n, len(seeds), report.accuracy(seeds), *cells[1:]])
-    return report.table(["Method", "Triplets", "Seeds", *columns], lines)
+            lines.append([label, n, len(seeds), report.accuracy(seeds), *cells])
+    return report.table(["Method", "Triplets", "Seeds", "Accuracy", *columns], lines)
 
 
 def curves(rows: dict[tuple[str, Any], list[Record]]) -> str:
