@@ -26,8 +26,9 @@ def everything(root: Path) -> report.Parts:
     cells = records.read(root / "studies/results/paper.jsonl")
     trials = records.read(root / "studies/results/controls.jsonl")
     for dataset in table.PAPER:
-        made[dataset] = table.parts(records.where(cells, dataset=dataset, epochs=50))
+        made[dataset] = table.parts(records.where(cells, dataset=dataset, **table.PROTOCOL))
         made[dataset] |= controls.parts(records.where(trials, dataset=dataset))
+    made["cached"] = table.parts(records.where(cells, epochs=50, probe="cached"))
     made["ten"] = table.parts(records.where(cells, epochs=10))  # for Figure 1
     return {f"{study}/{name}": part for study in made for name, part in made[study].items()}
 

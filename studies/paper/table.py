@@ -26,6 +26,7 @@ PAPER = {  # as printed in its Tables 2 and 3
     },
 }
 METHODS = ("infonce", "dcl", "svm")
+PROTOCOL: dict[str, Any] = {"epochs": 50, "probe": "augmented"}  # of the printed cells
 COSINE: dict[str, Any] = {"lr": 0.5, "schedule": "cosine"}
 VARIED = ("lr", "schedule", "weight_decay", "C", "eta", "ridge", "eps", "tol")  # between the rows
 
@@ -119,7 +120,7 @@ def parts(found: list[Record]) -> report.Parts:
 def main(argv: list[str] | None = None) -> None:
     grid = Grid("paper", Grid.parser(__doc__).read(argv, "runs/{dataset}"))
     cells = plan(grid)
-    if grid.shows_shipped(cells, lambda found: parts(records.where(found, epochs=50))["table"]):
+    if grid.shows_shipped(cells, lambda found: parts(records.where(found, **PROTOCOL))["table"]):
         return
     grid.require_match(cells)
     grid.run(cells)
