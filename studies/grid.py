@@ -261,7 +261,7 @@ class Grid:
                 costs = [cell.cost(len(self.data.train)) for cell in todo.values()]
                 minutes = np.multiply(costs, self.step_seconds / 60)
                 report.say("\n".join(map("{:8.1f} min  {}".format, minutes, todo)))
-                report.say(f"{len(todo)} cells, in about {minutes.sum() / self.ranks:.0f} min")
+                report.say(f"about {minutes.sum() / self.ranks:.0f} min in all")
             for blocking in (False, True):  # the second round waits for those that were taken
                 for name, cell in [*todo.items()]:
                     lock = filelock.FileLock(self.out / "cells" / f".{name}.lock")

@@ -76,6 +76,8 @@ def one_contest(found: list[Record]) -> report.Parts:
     search = []
     by_label = records.grouped(filter(records.settled, found), "label")
     finals = [*(f"{name}, for as long" for name in WITH_KERNEL), "untrained"]
+    others = {"Cached probe": "cached_accuracy"} if records.where(found, probe="augmented") else {}
+    others |= {"kNN": "knn_accuracy"}
     for label in filter(by_label.get, dict.fromkeys([*STARTS, *finals, *by_label])):
         points = records.grouped(by_label[label], "lr", "weight_decay")
         firsts = {p: min(seeds, key=lambda r: r["config"]["seed"]) for p, seeds in points.items()}
@@ -92,8 +94,10 @@ def one_contest(found: list[Record]) -> report.Parts:
         training = [seeds[0]["config"]["epochs"], minutes, setting]
         if label == "untrained":
             training = [0, "", ""]
-        contest.append([label, report.accuracy(seeds), len(seeds), *training])
-    header = ["Method", "Test accuracy, %", "Seeds", "Epochs", "Minutes", "Rate, decay"]
+        done = [r for r in seeds if r["accuracy"] is not None]
+        beside = (report.spread(r[key] for r in done if key in r) for key in others.values())
+        contest.append([label, report.accuracy(seeds), *beside, len(seeds), *training])
+    header = ["Method", "Test accuracy, %", *others, "Seeds", "Epochs", "Minutes", "Rate, decay"]
     columns = ["Rate, decay: held-out accuracy", *(f"Trial {i + 1}" for i in range(TRIALS))]
     return {"contest": report.table(header, contest), "search": report.table(columns, search)}
 

@@ -265,17 +265,30 @@ def test_the_contest_follows_held_out_accuracy_and_never_the_test_set(monkeypatc
         held_out = 50 - abs(torch.tensor(config.lr / 0.15).log()) - abs(config.weight_decay - 1e-4)
         scores = {"validation_accuracy": float(held_out), "accuracy": 40 - 20 * config.lr}
         seconds = config.epochs * (30 if config.method in oc.SVMS and config.eta else 6)
-        pretend(config, config.seed == 1, train_seconds=seconds, **scores)
+        pretend(config, config.seed == 1, train_seconds=seconds, knn_accuracy=30, **scores)
 
     monkeypatch.setattr(oc, "run", fake)
     controls.main([*FEW, "--epochs", "5", "--seeds", "2", "--only", "ridged|kernel|uni|untr"])
     text, lines = Path("g/controls.md").read_text(), records.read(Path("g/controls.jsonl"))
-    assert "| ridged-svm-100 | 37.0 ± 0.0, 1 collapsed | 2 | 5 | 2.5 ± 0.0 | 0.15, 0.0001 |" in text
-    assert "| no-kernel-100, for as long | 37.0 ± 0.0, 1 collapsed | 2 | 25 | 2.5 ± 0.0 |" in text
+    scored = "37.0 ± 0.0, 1 collapsed | 30.0 ± 0.0 | 2"
+    assert f"| ridged-svm-100 | {scored} | 5 | 2.5 ± 0.0 | 0.15, 0.0001 |" in text
+    assert f"| no-kernel-100, for as long | {scored} | 25 | 2.5 ± 0.0 |" in text
     assert "| 2 | 0 |  |  |" in text.partition("| untrained |")[2]
     assert "0.202, 0.0001 (at an edge)" in text  # uniform's search starts too far away
     tuned = "ridged-svm-100", "no-kernel-100", "uniform-100"
     assert {len(records.where(lines, label=name, seed=0)) for name in tuned} == {6}
+
+
+def test_a_contest_by_the_papers_probe_shows_the_other_two_scores_beside_it(monkeypatch):
+    def fake(config, **_):
+        scores = {"accuracy": 35, "cached_accuracy": 41, "knn_accuracy": 38}
+        pretend(config, False, train_seconds=60, validation_accuracy=34, **scores)
+
+    monkeypatch.setattr(oc, "run", fake)
+    controls.main([*FEW, "--probe", "augmented", "--seeds", "1", "--only", "^dcl-all"])
+    text = Path("g/controls.md").read_text()
+    assert "| Method | Test accuracy, % | Cached probe | kNN | Seeds |" in text
+    assert "| dcl-all | 35.0 | 41.0 | 38.0 | 1 |" in text
 
 
 @pytest.mark.parametrize("peak", [(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1), (2, 0), (1, 1), (0, 2)])
@@ -332,7 +345,7 @@ def test_the_docs_rule_enters_the_contest_beside_the_rivals_that_only_names():
         "weights": 7,
         "dcl-all": 7,
     }
-    assert re.search(r"\| weights \| [\d.]+ ± [^|]+\| 2 \|", Path("g/controls.md").read_text())
+    assert re.search(r"\| weights \|( [\d.]+ ± [^|]+\|){2} 2 \|", Path("g/controls.md").read_text())
 
 
 @pytest.mark.parametrize(
