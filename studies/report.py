@@ -34,6 +34,12 @@ def spread(values: Iterable[float], digits: int = 1) -> str:
     return f"{np.mean(x):.{digits}f} ± {np.std(x, ddof=1):.{digits}f}"
 
 
+def spreads(seeds: list[Record], keys: Iterable[str]) -> list[str]:
+    """Each key's spread over the finished seeds that record it."""
+    done = [r for r in seeds if r["accuracy"] is not None]
+    return [spread(r[key] for r in done if key in r) for key in keys]
+
+
 def accuracy(seeds: list[Record]) -> str:
     """Of the seeds that have finished, with a count of those that went wrong."""
     done = [r for r in seeds if r["accuracy"] is not None]

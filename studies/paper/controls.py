@@ -94,8 +94,7 @@ def one_contest(found: list[Record]) -> report.Parts:
         training = [seeds[0]["config"]["epochs"], minutes, setting]
         if label == "untrained":
             training = [0, "", ""]
-        done = [r for r in seeds if r["accuracy"] is not None]
-        beside = (report.spread(r[key] for r in done if key in r) for key in others.values())
+        beside = report.spreads(seeds, others.values())
         contest.append([label, report.accuracy(seeds), *beside, len(seeds), *training])
     header = ["Method", "Test accuracy, %", *others, "Seeds", "Epochs", "Minutes", "Rate, decay"]
     columns = ["Rate, decay: held-out accuracy", *(f"Trial {i + 1}" for i in range(TRIALS))]

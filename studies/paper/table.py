@@ -76,8 +76,8 @@ def runs(rows: dict[tuple[str, Any], list[Record]]) -> str:
     columns |= {"Feature length": "feature_length", "Dimensions": "dimensions"}
     lines = []
     for (label, n), seeds in rows.items():
-        if done := [r for r in seeds if r["accuracy"] is not None]:
-            cells = [report.spread(r[key] for r in done if key in r) for key in columns.values()]
+        if any(r["accuracy"] is not None for r in seeds):
+            cells = report.spreads(seeds, columns.values())
             lines.append([label, n, len(seeds), report.accuracy(seeds), *cells])
     return report.table(["Method", "Triplets", "Seeds", "Accuracy", *columns], lines)
 
