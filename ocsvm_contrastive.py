@@ -26,6 +26,7 @@ import platform
 import random
 import re
 import shutil
+import signal
 import socket
 import sys
 import tarfile
@@ -39,7 +40,6 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import InitVar, asdict, dataclass, field, fields, replace
 from functools import cached_property, partial
-from itertools import islice
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any, NamedTuple, NoReturn
@@ -69,6 +69,10 @@ MAX_BYTES = 16 * 2**30  # the most host memory given to decoded images, or to pe
 
 class Diverged(ValueError):
     """NaN or infinity where numbers were needed."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A run was asked to stop, and has been saved."""
 
 
 def _require(condition: object, message: str) -> None:
@@ -1429,7 +1433,9 @@ def _svm_rule(config: Config, log: Log, f: Tensor, triplets: Tensor, K: Kernel) 
     svm = _solve_svm(dual, rows, K, config.exact, config.tol)
     log |= {"loss": svm.value, "support_vectors": svm.support.sum(), "gap": svm.gap}
     log |= {"products": svm.products, "solver": svm.solver}
+    log["capped"] = (svm.alpha >= dual.feasible.C * (1 - 1e-6)).sum()
     if config.eta:
+        log["step_norm"] = svm.step_norm
         log["error_bound"] = math.sqrt(svm.gap / config.eta) / (svm.step_norm or 1.0)
     return svm.alpha.to(f)
 
@@ -1490,7 +1496,15 @@ def train_step(
     f.backward(alpha)
     # The spread is the embeddings' RMS distance from their mean: 1 at best, and 0 after a collapse.
     f, spread = f.detach(), z.detach().var(0, correction=0).sum().sqrt()
-    return alpha, {"loss": alpha @ f, "mean_f": f.mean(), "spread": spread} | log
+    figures = {"loss": alpha @ f, "mean_f": f.mean(), "spread": spread}
+    return alpha, figures | {"dimensions": dimensions(z.detach())} | log
+
+
+def dimensions(z: Tensor) -> Tensor:
+    """How many directions the rows spread in: (Σλ)² / Σλ², over their covariance's eigenvalues."""
+    centred = z.double() - z.double().mean(0)
+    covariance = centred.T @ centred
+    return (covariance.diagonal().sum() ** 2 / covariance.square().sum()).nan_to_num()
 
 
 def training_steps(
@@ -1498,18 +1512,25 @@ def training_steps(
     images: Tensor,
     config: Config,
     optimiser: torch.optim.Optimizer | None = None,
-    first_epoch: int = 0,
+    first_step: int = 0,
     **hooks: Any,
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, Log]]:
     """Take the steps of a run one by one, and yield each one's views, triplets, α and log."""
     B, n = config.batch_size, None if config.triplets == "all" else config.n
     subset = subsets(len(images), config)[0].to(images.device)
     optimiser = optimiser or _sgd(encoder, config)
+    steps = len(subset) // B
+    first_epoch, skipped = divmod(first_step, steps)
     for epoch in range(first_epoch, config.epochs):
-        _reseed(images.device, config.seed, 1, epoch)  # so that a checkpoint needs no random state
+        random_state = _random_state(images.device)
+        _reseed(images.device, config.seed, 1, epoch)
         optimiser.param_groups[0]["lr"] = _learning_rate(config, epoch)
         order = subset[torch.randperm(len(subset), device=images.device)]
-        for batch in order.split(B)[: len(subset) // B]:
+        batches = order.split(B)[:steps]
+        if epoch == first_epoch and skipped:  # the caller has restored the generators
+            _set_random_state(images.device, random_state)
+            batches = batches[skipped:]
+        for batch in batches:
             views = augment(images[batch.repeat(2)], config.size, config.strength)
             triplets = sample_triplets(B, n, device=images.device)
             optimiser.zero_grad()
@@ -1549,6 +1570,19 @@ def _reseed(device: torch.device, *keys: int) -> None:
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.manual_seed(seed)
+
+
+def _random_state(device: torch.device) -> dict[str, Tensor]:
+    state = {"cpu": torch.get_rng_state()}
+    if device.type == "cuda":
+        state["cuda"] = torch.cuda.get_rng_state(device)
+    return state
+
+
+def _set_random_state(device: torch.device, state: dict[str, Tensor]) -> None:
+    torch.set_rng_state(state["cpu"])
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"], device)
 
 
 @contextlib.contextmanager
@@ -1602,6 +1636,7 @@ def evaluate(
     device: torch.device | str | None = None,
     seed: int = 0,
     held_out: Tensor | None = None,
+    checkpoint: "_Checkpoint | None" = None,
 ) -> dict[str, float]:
     """The percent `accuracy` of a linear probe on the test images, and `knn_accuracy`.
 
@@ -1623,7 +1658,11 @@ def evaluate(
     @torch.no_grad()
     @torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
     def embed(batches: Iterable[Tensor]) -> Tensor:
-        parts = [features(batch) for batch in batches]
+        parts = []
+        for batch in batches:
+            parts.append(features(batch))
+            if checkpoint:
+                checkpoint.tick()
         _require(getattr(parts[0], "ndim", 0) == 2, "features must return one tensor [N, d]")
         return torch.cat(parts).float()
 
@@ -1637,15 +1676,18 @@ def evaluate(
         batches = zip(*(x.split(batch_size) for x in (index, boxes, flips)), strict=True)
         return embed(_resized_crop(data.train[i], box, flip, size) for i, box, flip in batches)
 
-    def classify(fit: Tensor, test: Tensor, probe: str = probe) -> Tensor:
+    def classify(fit: Tensor, test: Tensor, probe: str = probe, name: str = "test") -> Tensor:
         _reseed(device, seed, 2)
         if probe == "augmented":
-            return linear_probe(lambda i: augmented(fit[i]), labels[fit], test, 10.0, probe_epochs)
+            saved = checkpoint.state["probes"].setdefault(name, {}) if checkpoint else {}
+            return linear_probe(
+                lambda i: augmented(fit[i]), labels[fit], test, 10.0, probe_epochs, saved
+            )
         std, mean = torch.std_mean(train[fit], 0)
         std = torch.where(std > 0, std, math.inf)
         test = test.clamp(*train[fit].aminmax(dim=0))  # or a unit that was silent would decide
         x = (train[fit] - mean) / std
-        return linear_probe(lambda i: x[i], labels[fit], (test - mean) / std, 0.1, probe_epochs)
+        return linear_probe(lambda i: x[i], labels[fit], (test - mean) / std, 0.1, probe_epochs, {})
 
     with _isolated(device), _eval_mode(owner):
         train, test = whole(data.train), whole(data.test)
@@ -1659,7 +1701,8 @@ def evaluate(
         if held_out is not None and len(held_out):
             held_out = torch.as_tensor(held_out, device=device)
             rest = everything[~torch.isin(everything, held_out)]
-            answers["validation_accuracy"] = classify(rest, train[held_out]) == labels[held_out]
+            predicted = classify(rest, train[held_out], name="validation")
+            answers["validation_accuracy"] = predicted == labels[held_out]
     return {name: 100 * int(right.sum()) / len(right) for name, right in answers.items()}
 
 
@@ -1684,17 +1727,37 @@ def _eval_mode(owner: object) -> Iterator[None]:
 
 
 def linear_probe(
-    batch: Callable[[Tensor], Tensor], labels: Tensor, test: Tensor, lr: float, epochs: int
+    batch: Callable[[Tensor], Tensor],
+    labels: Tensor,
+    test: Tensor,
+    lr: float,
+    epochs: int,
+    state: dict[str, Any],
 ) -> Tensor:
-    """Fit a linear classifier to the features `batch(indices)`, and classify `test`."""
-    linear = nn.Linear(test.shape[1], int(labels.max()) + 1, device=test.device)
+    """Fit a linear classifier to the features `batch(indices)`, and classify `test`.
+
+    After each step, `state` holds all that is needed to carry on from there.
+    """
+    device = test.device
+    linear = nn.Linear(test.shape[1], int(labels.max()) + 1, device=device)
     optimiser = torch.optim.SGD(linear.parameters(), lr, momentum=0.9)
-    for epoch in _progress(range(epochs), "probe"):
+    if state:
+        linear.load_state_dict(state["linear"])
+        optimiser.load_state_dict(state["optimiser"])
+        _set_random_state(device, state["random"])
+        order = state["order"].to(device)
+    steps = math.ceil(len(labels) / 512)
+    for step in _progress(range(state.get("steps", 0), epochs * steps), "probe"):
+        epoch, within = divmod(step, steps)
+        if within == 0:
+            order = torch.randperm(len(labels), device=device)
         optimiser.param_groups[0]["lr"] = lr * 0.1 ** sum(epoch >= s * epochs for s in (0.6, 0.8))
-        for index in torch.randperm(len(labels), device=labels.device).split(512):
-            optimiser.zero_grad()
-            F.cross_entropy(linear(batch(index)), labels[index]).backward()
-            optimiser.step()
+        index = order.split(512)[within]
+        optimiser.zero_grad()
+        F.cross_entropy(linear(batch(index)), labels[index]).backward()
+        optimiser.step()
+        state.update(steps=step + 1, order=order, random=_random_state(device))
+        state.update(linear=linear.state_dict(), optimiser=optimiser.state_dict())
     return linear(test).argmax(1)
 
 
@@ -1717,7 +1780,7 @@ def _progress(steps: Iterable[Any], label: str, total: int | None = None) -> Ite
 
 # Messages and stored files ------------------------------------------------------------------------
 
-FORMAT_VERSION = 1  # of checkpoint.pt, encoder.pt and result.json
+FORMAT_VERSION = 2  # of checkpoint.pt, encoder.pt and result.json
 RUN_FILES = ("result.json", "encoder.pt", "checkpoint.pt")
 
 
@@ -1750,7 +1813,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _save(path: Path, content: dict[str, Any]) -> None:
-    content = {"format_version": FORMAT_VERSION, **content}
+    content = content | {"format_version": FORMAT_VERSION}
     with replacing(path) as file:
         if path.suffix == ".json":
             file.write(json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
@@ -2100,8 +2163,12 @@ def load_dataset(config: Config) -> Images:
 
 # Which run a folder holds -------------------------------------------------------------------------
 
-_RELEASED = "77a5bcb99ace"  # what _SOURCE is, unless this file has been edited
+_RELEASED = "a304a6579099"  # what _SOURCE is, unless this file has been edited
 _SOURCE = _digest(re.sub(rf"#.*|\s|{_RELEASED}", "", Path(__file__).read_text("utf-8")))[:12]
+
+
+_TEXT = Path(__file__).read_text("utf-8").encode()
+CODE = hashlib.sha1(b"blob %d\0" % len(_TEXT) + _TEXT).hexdigest()[:12]  # git's name for this file
 
 
 def provenance(**functions: Any) -> dict[str, str]:
@@ -2203,6 +2270,7 @@ def run(
     add_negatives: AddNegatives | None = None,
     after_step: Callable[[Step], object] | None = None,
     images: Images | None = None,
+    deadline: float = math.inf,
 ) -> dict[str, Any]:
     """Pretrain and probe, and return what is written to result.json. A second call resumes.
 
@@ -2236,24 +2304,100 @@ def run(
         _announce(config, identity, device)
         data = data.to(device)
         state: dict[str, Any] = {"history": [], "stopped": False, "steered": False}
-        state |= saved.get("checkpoint.pt", {}) | identity
-        if rule or config.method != "none":
-            _pretrain(encoder, data.train, config, state, after_step, **hooks)
-        identity["steered"] = state["steered"]
-        _save(folder / "encoder.pt", identity | {"encoder": encoder.state_dict()})
-        start, seconds = time.monotonic(), sum(entry["seconds"] for entry in state["history"])
-        result = identity | dict.fromkeys(SCORES) | environment(device)
-        if len(data.test):
-            options = {k: getattr(config, k) for k in ("probe", "probe_epochs", "seed")}
-            score = partial(evaluate, images=data, batch_size=2 * config.batch_size)
-            scores = score(encoder.features, held_out=held_out, **options)
-            untrained = score(new_encoder(config).to(device).features, probe_epochs=1)
-            result |= {"cached_accuracy": scores["accuracy"]} | scores
-            result["untrained_knn_accuracy"] = untrained["knn_accuracy"]
-        result |= {"seconds": seconds + time.monotonic() - start, "train_seconds": seconds}
+        state |= {"logs": [], "epoch_seconds": 0.0, "probes": {}, "probe_seconds": 0.0}
+        state |= {"stretches": []} | saved.get("checkpoint.pt", {}) | identity
+        checkpoint = _Checkpoint(folder / "checkpoint.pt", state, deadline)
+        checkpoint.begin_stretch(config, device)
+        state.setdefault("encoder", encoder.state_dict())
+        with checkpoint.catching_signals():
+            if rule or config.method != "none":
+                _pretrain(encoder, data.train, config, checkpoint, after_step, **hooks)
+            identity |= {"steered": state["steered"], "stretches": state["stretches"]}
+            _save(folder / "encoder.pt", identity | {"encoder": encoder.state_dict()})
+            result = identity | dict.fromkeys(SCORES) | environment(device)
+            checkpoint.start_clock("probe_seconds")
+            if len(data.test):
+                options = {k: getattr(config, k) for k in ("probe", "probe_epochs", "seed")}
+                options |= {"batch_size": 2 * config.batch_size, "checkpoint": checkpoint}
+                scores = evaluate(encoder.features, data, held_out=held_out, **options)
+                options |= {"probe": "cached", "probe_epochs": 1}
+                untrained = evaluate(new_encoder(config).to(device).features, data, **options)
+                result |= {"cached_accuracy": scores["accuracy"]} | scores
+                result["untrained_knn_accuracy"] = untrained["knn_accuracy"]
+        seconds = sum(entry["seconds"] for entry in state["history"])
+        result |= {"seconds": seconds + state["probe_seconds"], "train_seconds": seconds}
         result |= {"stopped_early": state["stopped"], "history": state["history"]}
         _save(folder / "result.json", result)
         return _load(folder / "result.json")
+
+
+SAVE_EVERY = 300  # seconds
+
+
+class _Checkpoint:
+    """A run's state. It is saved by the clock, and when the run is asked to stop."""
+
+    def __init__(self, path: Path, state: dict[str, Any], deadline: float) -> None:
+        self.path = path
+        self.state = state
+        self.deadline = deadline
+        self.saved_at = time.monotonic()
+        self.start_clock("epoch_seconds")
+
+    def begin_stretch(self, config: Config, device: torch.device) -> None:
+        """Note what makes the run from here on, unless that made its last stretch too."""
+        maker = {"code": CODE, **environment(device)}
+        maker["precision"] = "bfloat16" if config.bfloat16 else "float32"
+        stretches = self.state["stretches"]
+        if not stretches or any(stretches[-1].get(key) != maker[key] for key in maker):
+            probe_steps = sum(probe.get("steps", 0) for probe in self.state["probes"].values())
+            stretches.append({"from_step": self.steps, "from_probe_step": probe_steps, **maker})
+
+    @property
+    def steps(self) -> int:
+        return sum(entry["steps"] for entry in self.state["history"]) + len(self.state["logs"])
+
+    def start_clock(self, account: str) -> None:
+        self.account = account
+        self.counted_at = time.monotonic()
+
+    def count_time(self) -> None:
+        self.state[self.account] += time.monotonic() - self.counted_at
+        self.start_clock(self.account)
+
+    def save(self) -> None:
+        self.state["steered"] = bool(self.state["steered"])
+        _save(self.path, self.state)
+        self.saved_at = time.monotonic()
+
+    def tick(self) -> None:
+        """Called between steps, wherever the state is whole."""
+        self.count_time()
+        stop = time.monotonic() >= self.deadline
+        if stop or time.monotonic() - self.saved_at >= SAVE_EVERY:
+            self.save()
+        if stop:
+            raise Interrupted
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Let Ctrl-C and SIGTERM wait for the next tick. A second one acts at once."""
+        usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+        ours = [number for number in usual if signal.getsignal(number) == usual[number]]
+        if threading.current_thread() is not threading.main_thread():
+            ours = []
+
+        def stop_soon(number: int, frame: object) -> None:
+            self.deadline = -math.inf
+            signal.signal(number, usual[signal.Signals(number)])
+
+        try:
+            for number in ours:
+                signal.signal(number, stop_soon)
+            yield
+        finally:
+            for number in ours:
+                signal.signal(number, usual[number])
 
 
 @contextlib.contextmanager
@@ -2271,27 +2415,40 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _pretrain(
-    encoder: Encoder, images: Tensor, config: Config, state: Log, after_step: Any, **hooks: Any
+    encoder: Encoder,
+    images: Tensor,
+    config: Config,
+    checkpoint: _Checkpoint,
+    after_step: Any,
+    **hooks: Any,
 ) -> None:
-    """Continue the run in `state`, which is updated and checkpointed after each epoch."""
-    optimiser, history = _sgd(encoder, config), state["history"]
-    if history:
+    """Continue the run in the checkpoint, whose state is whole again after each step."""
+    state, optimiser = checkpoint.state, _sgd(encoder, config)
+    history = state["history"]
+    if checkpoint.steps:
         encoder.load_state_dict(state["encoder"])
         optimiser.load_state_dict(state["optimiser"])
-        _say(f"resuming after epoch {len(history)}")
-    training = training_steps(encoder, images, config, optimiser, len(history), **hooks)
+        _say(f"resuming after step {checkpoint.steps}")
+    if state["logs"]:
+        _set_random_state(images.device, state["random"])
+    training = training_steps(encoder, images, config, optimiser, checkpoint.steps, **hooks)
     steps = state["images"]["pretrain"] // config.batch_size
     while (epoch := len(history)) < config.epochs and not state["stopped"]:
-        label, logs = f"epoch {epoch + 1}/{config.epochs}", []
-        start, past = time.monotonic(), sum(entry["seconds"] for entry in history)
+        label, logs = f"epoch {epoch + 1}/{config.epochs}", state["logs"]
         try:
-            for views, rows, alpha, log in _progress(islice(training, steps), label, steps):
+            for _ in _progress(range(len(logs), steps), label):
+                checkpoint.tick()
+                views, rows, alpha, log = next(training)
                 logs.append(log)
+                checkpoint.count_time()
+                state |= {"encoder": encoder.state_dict(), "optimiser": optimiser.state_dict()}
+                state |= {"random": _random_state(images.device)}
+                state |= {"probes": {}, "probe_seconds": 0.0}
                 if after_step:
-                    now, number = time.monotonic(), epoch * steps + len(logs)
-                    last = Step(encoder, number, past + now - start, views, rows, alpha, history)
+                    seconds = sum(entry["seconds"] for entry in history) + state["epoch_seconds"]
+                    last = Step(encoder, checkpoint.steps, seconds, views, rows, alpha, history)
                     _show(after_step, last, state)
-                    start += time.monotonic() - now
+                    checkpoint.start_clock("epoch_seconds")
                 if state["stopped"]:
                     break
             entry = {"epoch": epoch + 1, "lr": _learning_rate(config, epoch)} | _summarise(logs)
@@ -2299,11 +2456,10 @@ def _pretrain(
         except Diverged as error:
             message = f"the loss stopped being finite in {label}; start again with a lower --lr"
             raise Diverged(message) from error
-        history.append(entry | {"seconds": time.monotonic() - start})
-        state |= {"encoder": encoder.state_dict(), "optimiser": optimiser.state_dict()}
-        state["steered"] = bool(state["steered"])
-        _save(config.folder / "checkpoint.pt", state)
+        history.append(entry | {"seconds": state["epoch_seconds"]})
+        state |= {"logs": [], "epoch_seconds": 0.0}
         _report(label, history[-1])
+    checkpoint.save()
 
 
 def _show(after_step: Callable[[Step], object], step: Step, state: dict[str, Any]) -> None:
@@ -2373,7 +2529,8 @@ def environment(device: torch.device) -> dict[str, Any]:
     versions = {m.__name__: str(m.__version__) for m in (torch, torchvision, np, scipy)}
     versions |= {"ocsvm_contrastive": __version__, "python": platform.python_version()}
     versions |= {"cvxopt": m.__version__} if (m := sys.modules.get("cvxopt")) else {}
-    cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
+    features = torch.cpu.get_capabilities()
+    cpu = f"{features['cpu_name']} CPU ({torch.backends.cpu.get_cpu_capability()})"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
     return {"versions": versions, "hardware": {"device": name, "threads": torch.get_num_threads()}}
 
@@ -2413,7 +2570,7 @@ def plain_errors() -> Iterator[None]:
             raise
         sys.exit("error: out of memory; lower --batch-size, --size, or with --exact, --triplets")
     except KeyboardInterrupt:
-        _say("interrupted; the same command resumes from the last finished epoch")
+        _say("interrupted; the same command carries on")
         sys.exit(130)
 
 

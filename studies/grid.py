@@ -1,6 +1,5 @@
 """Run many cells, each one training run. All that is known of a cell is in its record."""
 
-import _thread
 import argparse
 import contextlib
 import dataclasses
@@ -10,11 +9,9 @@ import math
 import os
 import re
 import shlex
-import signal
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -34,7 +31,7 @@ SMALL: dict[str, Any] = {"width": 16, "stem_stride": 2, "size": 32, "tol": 0.3}
 TUNED_DCL: dict[str, Any] = {"lr": 0.0175, "schedule": "cosine", "weight_decay": 0.0014}
 _OURS = oc.Config(method="anchor-svm")
 ANCHOR_SVM: Any = {"eta": _OURS.eta, "ridge": _OURS.ridge, "per_anchor": True}  # for svm_loss
-EVERY = 10  # epochs between the points of a learning curve
+EVERY = 5  # epochs between the points of a learning curve
 Measure = Callable[[oc.Encoder, oc.Images, oc.Config], dict[str, Any]]
 
 
@@ -75,15 +72,10 @@ class Cell:
 
 
 def progress(history: list[dict[str, Any]]) -> Record:
-    keys = "loss", "spread", "products"
+    keys = "loss", "spread", "products", "support_vectors", "capped", "step_norm", "dimensions"
     series = {key: [round(epoch[key], 4) for epoch in history if key in epoch] for key in keys}
+    series["batch_dimensions"] = series.pop("dimensions")
     return {**series, "collapsed": bool(history and history[-1]["collapsed"])}
-
-
-def dimensions(z: torch.Tensor) -> float:
-    """How many directions the rows spread in: (Σλ)² / Σλ², over their covariance's eigenvalues."""
-    variances = torch.linalg.svdvals(z.double() - z.double().mean(0)) ** 2
-    return float((variances.sum() ** 2 / variances.square().sum()).nan_to_num())
 
 
 @torch.no_grad()
@@ -93,7 +85,7 @@ def geometry(encoder: oc.Encoder, data: oc.Images) -> Record:
     sample = data.train[::every].to(encoder.mean.device) / 255
     sample = F.interpolate(sample, encoder.size, mode="bilinear", antialias=True)
     length = float(encoder.features(sample).norm(dim=1).mean())
-    return {"feature_length": length, "dimensions": dimensions(encoder(sample).cpu())}
+    return {"feature_length": length, "dimensions": float(oc.dimensions(encoder(sample)))}
 
 
 class Grid:
@@ -209,32 +201,6 @@ class Grid:
         print(f"The cheapest cell of your own:\n  bash reproduce.sh {shlex.join(command)}")
         return True
 
-    @contextlib.contextmanager
-    def time_limit(self) -> Iterator[None]:
-        """Break off as Ctrl-C would, which loses only the epoch in hand, in time to report."""
-
-        def expire() -> None:
-            self.out_of_time = True
-            _thread.interrupt_main()
-
-        limit = 60 * self.args.minutes
-        left = STARTED + limit - min(20, limit / 4) - time.monotonic()
-        self.out_of_time |= left <= 0
-        timer = threading.Timer(min(left, threading.TIMEOUT_MAX), expire)
-        ctrl_c = signal.getsignal(signal.SIGINT)
-        try:
-            if limit < math.inf:  # a script's background job starts with Ctrl-C ignored
-                signal.signal(signal.SIGINT, signal.default_int_handler)
-            if not self.out_of_time:
-                timer.start()
-            yield
-        except KeyboardInterrupt:
-            if not self.out_of_time:
-                raise
-        finally:
-            timer.cancel()
-            signal.signal(signal.SIGINT, ctrl_c)
-
     def is_due(self, cell: Cell) -> bool:
         name = self.folder(cell).name
         wanted = self.only.search(name) or self.only.search(cell.label) or cell.rule
@@ -254,9 +220,12 @@ class Grid:
         self.tried |= todo.keys()
         if self.args.report or not todo:
             return
-        with self.time_limit():
-            if self.out_of_time:
-                return
+        limit = 60 * self.args.minutes
+        self.deadline = STARTED + limit - min(20, limit / 4)  # in time to report
+        self.out_of_time = time.monotonic() >= self.deadline
+        if self.out_of_time:
+            return
+        try:
             if not self.rank:
                 costs = [cell.cost(len(self.data.train)) for cell in todo.values()]
                 minutes = np.multiply(costs, self.step_seconds / 60)
@@ -270,6 +239,10 @@ class Grid:
                         self.read()
                         if not records.settled(self.record(cell)):
                             self.run_cell(cell)
+        except oc.Interrupted:
+            self.out_of_time = time.monotonic() >= self.deadline
+            if not self.out_of_time:
+                raise
 
     def run_cell(self, cell: Cell) -> None:
         config = dataclasses.replace(cell.config, out=self.folder(cell))
@@ -278,9 +251,11 @@ class Grid:
             if not (path := config.folder / "result.json").exists():
                 hooks: Any = {"rule": cell.rule, "add_negatives": cell.hook, "images": self.data}
                 steps = len(oc.subsets(len(self.data.train), config)[0]) // config.batch_size
-                oc.run(config, after_step=partial(self.watch, cell, steps), **hooks)
+                watch = partial(self.watch, cell, steps)
+                oc.run(config, after_step=watch, deadline=self.deadline, **hooks)
             result, encoder = json.loads(path.read_bytes()), oc.load_encoder(config.folder)
-            news = {k: result[k] for k in (*oc.SCORES, "seconds", "train_seconds") if k in result}
+            keys = *oc.SCORES, "seconds", "train_seconds", "stretches", "versions", "hardware"
+            news = {k: result[k] for k in keys if k in result}
             news |= geometry(encoder.to(self.device), self.data) | progress(result["history"])
             news |= cell.measure(encoder, self.data, config) if cell.measure else {}
             self.update(cell, **news)

@@ -67,7 +67,7 @@ def test_the_documented_full_size_command_picks_the_17_printed_cells():
 def test_an_embedding_that_spreads_evenly_in_k_directions_has_k_dimensions(k):
     axes = torch.linalg.qr(torch.randn(9, 9, generator=torch.Generator().manual_seed(0))).Q
     z = torch.cat([axes[:k], -axes[:k], torch.zeros(4, 9)]) + 3
-    assert grid.dimensions(z) == pytest.approx(k, abs=1e-4)
+    assert oc.dimensions(z) == pytest.approx(k, abs=1e-4)
 
 
 def test_the_geometry_is_of_every_class_when_the_images_are_in_order_of_class():
