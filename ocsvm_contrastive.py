@@ -5,19 +5,34 @@
     python ocsvm_contrastive.py --method dcl     # a baseline
 
 A triplet (x, x⁺, x⁻) has the value f = ½(‖h(x⁺) − h(x)‖² − ‖h(x⁻) − h(x)‖²). Every method steps
-along Σ α_i ∇f_i, and is only a rule for α: a contrastive loss has it in closed form (Table 1), and
-the paper takes it from a one-class SVM over the ∇f_i (Eq. 7). Each part uses only those above it.
+along Σ α_i ∇f_i, and is only a rule for α. A contrastive loss has α in closed form (Table 1). The
+paper takes it from a one-class SVM over the ∇f_i (Eq. 7). `train_step` is where they all meet.
 
-    I    The paper: `triplet_values`, Table 1, `triplet_kernel`, `solve_dual` and `scp_step`.
-    II   Beyond it: a family of SVMs, its matrix-free solver, `Kernel` and `svm_loss`.
-    III  The experiment: `Config`, `augment`, `Encoder`, the rules, `training_steps` and `evaluate`.
-    IV   Files and the command line: `load_images`, `run`, `load_encoder` and `main`.
+Each part uses only those above it.
+
+    PART I       The paper: `triplet_values`, Table 1, `triplet_kernel`, `solve_dual`, `scp_step`.
+    PART II      The experiment: `Config`, `augment`, `Encoder`, `train_step`, `evaluate`.
+    PART III     Running it: `load_dataset`, stored files, `run`, `load_encoder`, `main`.
+    APPENDIX A   A faster step: a family of SVMs, its solver, products with K, `svm_loss`.
+    APPENDIX B   Your own images: `load_images`, for folders and archives.
+
+Parts I to III are the whole reproduction, and run without the appendix. The appendix is ours, not
+the paper's. It joins them at four seams, each marked "Seam" where it is defined and set:
+
+    `_TABLE`         gains the sparsemax loss.
+    `_RULES`         gains our methods, and a faster rule for the paper's SVM.
+    `_new_pass`      becomes a forward pass that can be replayed, which makes K cheap to use.
+    `_read_images`   becomes `load_images`, which reads more than the two official sets.
 """
 
 import argparse
 import contextlib
 import copy
+import errno
 import hashlib
+import importlib.metadata
+import inspect
+import io
 import json
 import math
 import numbers
@@ -36,13 +51,13 @@ import time
 import unicodedata
 import warnings
 import zipfile
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import InitVar, asdict, dataclass, field, fields, replace
-from functools import cached_property, partial
+from dataclasses import Field, InitVar, asdict, dataclass, field, fields, replace
+from functools import cache, cached_property, partial
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
-from typing import IO, Any, NamedTuple, NoReturn
+from types import ModuleType
+from typing import IO, Any, NoReturn
 
 import filelock
 import numpy as np
@@ -56,11 +71,33 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parameter import is_lazy
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torchvision.models.resnet import BasicBlock
 from tqdm import tqdm
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
+__all__ = [
+    "Config",
+    "DualSolution",
+    "augment",
+    "coefficients",
+    "contrastive_loss",
+    "evaluate",
+    "label_triplets",
+    "load_encoder",
+    "load_images",
+    "new_encoder",
+    "run",
+    "sample_triplets",
+    "scp_step",
+    "solve_dual",
+    "svm_backward",
+    "svm_loss",
+    "triplet_gradients",
+    "triplet_kernel",
+    "triplet_values",
+]
 
 Array = NDArray[np.float64]
 Triplets = Tensor | Sequence[Tensor]  # rows [n, 3]; or a miner's three columns, as a list or tuple
@@ -69,15 +106,6 @@ MAX_BYTES = 16 * 2**30  # the most host memory given to decoded images, or to pe
 
 class Diverged(ValueError):
     """NaN or infinity where numbers were needed."""
-
-
-class Interrupted(KeyboardInterrupt):
-    """A run was asked to stop, and has been saved."""
-
-
-def _require(condition: object, message: str) -> None:
-    if not condition:
-        raise ValueError(message)
 
 
 # ==================================================================================================
@@ -93,48 +121,75 @@ def sample_triplets(
 
     They index 2B views, of which i and i + B come from one image. There are 2B(2B − 2) in all.
     """
-    B, total = batch_size, _count_triplets(batch_size)
-    _require(isinstance(B, numbers.Integral) and B >= 2, f"batch_size is {B!r}; use 2 or more")
-    fits = n is None or (isinstance(n, numbers.Integral) and 1 <= n <= total)
-    _require(fits, f"n is {n!r}, but a batch of {B} has from 1 to {total} triplets")
-    if n is None:
-        index = torch.arange(total, device=device)
-    elif B <= 1024:
-        index = torch.randperm(total, device=device)[:n]
-    else:  # too many to shuffle
-        random = np.random.default_rng(int(torch.randint(2**62, ())))
-        index = torch.as_tensor(random.choice(total, n, replace=False), device=device)
-    anchor, rank = index // (2 * B - 2), index % (2 * B - 2)
-    image = rank % (B - 1)
-    negative = image + (image >= anchor % B) + B * (rank // (B - 1))  # skip the anchor's own image
-    return torch.stack([anchor, (anchor + B) % (2 * B), negative], 1)
+    B = batch_size
+    if not (isinstance(B, numbers.Integral) and B >= 2):
+        raise ValueError(f"batch_size is {B!r}; use 2 or more")
+    total = _count_triplets(B)
+    if n is not None and not (isinstance(n, numbers.Integral) and 1 <= n <= total):
+        raise ValueError(f"n is {n!r}, but a batch of {B} has from 1 to {total} triplets")
+
+    index = _draw(total, n, device)
+    anchor = index // (2 * B - 2)
+    positive = (anchor + B) % (2 * B)
+    # The rest of the index picks one of the other B − 1 images, and one of its two views.
+    choice = index % (2 * B - 2)
+    view = choice // (B - 1)
+    image = choice % (B - 1)
+    image = image + (image >= anchor % B)  # skip the anchor's own image
+    negative = image + B * view
+    return torch.stack([anchor, positive, negative], 1)
 
 
 def _count_triplets(batch_size: int) -> int:
     return 2 * batch_size * (2 * batch_size - 2)
 
 
+def _draw(total: int, n: int | None, device: torch.device | str | None) -> Tensor:
+    """At most n different numbers below `total`, at random; or all of them in order."""
+    if n is None:
+        return torch.arange(total, device=device)
+    if total <= max(2**22, n):
+        return torch.randperm(total, device=device)[:n]
+    # There are too many to shuffle.
+    generator = np.random.default_rng(int(torch.randint(2**62, ())))
+    return torch.as_tensor(generator.choice(total, n, replace=False), device=device)
+
+
 def triplet_values(z: Tensor, triplets: Triplets) -> Tensor:
     """f = ½(‖z⁺ − z‖² − ‖z⁻ − z‖²) for embeddings [m, d], as given -> [n], in float32 or wider."""
-    return _values(_as_embeddings(z), _as_rows(triplets, len(z)).to(z.device))
+    z = _as_embeddings(z)
+    rows = _as_rows(triplets, len(z))
+    return _values(z, rows.to(z.device))
 
 
 def _values(z: Tensor, rows: Tensor) -> Tensor:
-    (a, p, n), (m, d), dtype = rows.T, z.shape, torch.promote_types(z.dtype, torch.float32)
+    anchor, positive, negative = rows.T
+    views, dimensions = z.shape
+    dtype = torch.promote_types(z.dtype, torch.float32)
     z = z.double()  # f is a small difference of large terms, and TF32 and autocast spare float64
-    if len(a) * d <= m * m:
-        anchor, positive, negative = (z.index_select(0, i) for i in (a, p, n))
-        f = 0.5 * ((positive - anchor).square() - (negative - anchor).square()).sum(1)
-    else:  # many triplets: look them up among the m² inner products
+    if len(rows) * dimensions <= views**2:
+        origin = z.index_select(0, anchor)
+        to_positive = z.index_select(0, positive) - origin
+        to_negative = z.index_select(0, negative) - origin
+        f = 0.5 * (to_positive.square() - to_negative.square()).sum(1)
+    else:
+        # With many triplets it is cheaper to look them up in a table of all pairs. Its entry
+        # (i, j) is ½‖z_j − z_i‖² − ½‖z_i‖², and the second term cancels in f.
         z = z - z.detach().mean(0)
-        half = (0.5 * z.square().sum(1) - z @ z.T).flatten()  # ½‖z_j − z_i‖² − ½‖z_i‖² at (i, j)
-        f = half.index_select(0, a * m + p) - half.index_select(0, a * m + n)
+        table = (0.5 * z.square().sum(1) - z @ z.T).flatten()
+        to_positive = table.index_select(0, anchor * views + positive)
+        to_negative = table.index_select(0, anchor * views + negative)
+        f = to_positive - to_negative
     return f.to(dtype)
 
 
 def _as_embeddings(z: Any, normalize: bool = False) -> Tensor:
-    fits = isinstance(z, Tensor) and z.ndim == 2
-    _require(fits, "the embeddings must be one tensor [m, d]; svm_loss can get it by forward=")
+    if not (isinstance(z, Tensor) and z.ndim == 2):
+        raise ValueError(
+            "the embeddings must be one tensor [m, d]; svm_loss can get it by forward="
+        )
+    if z.is_mps:
+        raise ValueError("f needs float64, which Apple's mps lacks; move the model to the CPU")
     if not normalize:
         return z
     z = z.to(torch.promote_types(z.dtype, torch.float32))
@@ -146,23 +201,37 @@ def _is_columns(triplets: Any) -> bool:
     return isinstance(triplets, list | tuple) and any(map(torch.is_tensor, triplets))
 
 
-def _as_rows(triplets: Any, m: int = sys.maxsize, mined: bool = False) -> Tensor:
-    """Triplets among m views as int64 [n, 3]. There may be none only if they were mined."""
+def _as_rows(triplets: Any, views: int = sys.maxsize, mined: bool = False) -> Tensor:
+    """Triplets among that many views, as int64 [n, 3]. Only a miner may have found none."""
     if _is_columns(triplets):
-        fits = len(triplets) == 3 and len({np.shape(column) for column in triplets}) == 1
-        _require(fits, "listed tensors must be a triplet miner's three columns; stack rows in one")
-        triplets, mined = torch.stack([*map(torch.as_tensor, triplets)], 1), True
-    t = torch.as_tensor(triplets)
-    if mined and not t.numel():
-        return t.long().reshape(0, 3)
-    fits = t.ndim == 2 and t.shape[1] == 3 and len(t) > 0 and not t.is_floating_point()
-    _require(fits, f"triplets must be integers [n, 3] with n >= 1, not {t.dtype} {list(t.shape)}")
-    t = t.to(torch.int64, copy=True)
-    _require(((t >= 0) & (t < m)).all(), "triplets must index the views, from 0")
-    return t
+        shapes = {np.shape(column) for column in triplets}
+        if len(triplets) != 3 or len(shapes) != 1:
+            raise ValueError(
+                "listed tensors must be a triplet miner's three columns; stack rows in one"
+            )
+        triplets = torch.stack([torch.as_tensor(column) for column in triplets], 1)
+        mined = True
+    rows = torch.as_tensor(triplets)
+    if mined and rows.numel() == 0:
+        return rows.long().reshape(0, 3)
+    if rows.ndim != 2 or rows.shape[1] != 3 or len(rows) == 0 or rows.is_floating_point():
+        raise ValueError(
+            f"triplets must be integers [n, 3] with n >= 1, not {rows.dtype} {list(rows.shape)}"
+        )
+    rows = rows.to(torch.int64, copy=True)
+    if ((rows < 0) | (rows >= views)).any():
+        raise ValueError("triplets must index the views, from 0")
+    return rows
 
 
 # Contrastive losses and their α (Eq. 1 and Table 1) -----------------------------------------------
+#
+# A loss is Σ_anchors φ(Σ_negatives ψ(f)), so its gradient is Σ α_i ∇f_i with α = φ′ψ′. Each row of
+# Table 1 is a function that returns the loss and α. Neither is computed from the other, so that the
+# tests can check one against the other.
+
+DEFAULT_EPS = {"infonce": 1.0, "soft-triplet": 0.2, "triplet": 0.2, "lifted": 0.2}
+WITH_TAU = ("infonce", "dcl", "soft-triplet")
 
 
 class _Terms:
@@ -171,29 +240,42 @@ class _Terms:
     def __init__(
         self, name: str, f: Tensor, anchors: Tensor, tau: float, eps: Any, c: float, ridge: float
     ) -> None:
-        _require(name in _TABLE, f"unknown loss {name!r}; choose from {', '.join(_TABLE)}")
-        self.row = _TABLE[name]
-        self.f, self.c, self.ridge = f, c, ridge
-        self.tau = tau if self.row.has_tau else 1.0
-        self.eps = eps = DEFAULT_EPS.get(name, 0.0) if eps is None else eps
-        _require(0 < tau < math.inf and 0 < c < math.inf, f"tau ({tau}), c ({c}) must be positive")
-        _require(math.isfinite(eps), f"eps is {eps}, but must be finite")
-        _require(eps >= 0 or name != "infonce", f"eps is {eps}, but infonce needs eps >= 0")
-        _require(0 <= ridge < math.inf, f"ridge is {ridge}, but must be finite and not negative")
-        # Where each triplet's anchor would first appear if they were sorted: a label below n.
+        if name not in _TABLE:
+            raise ValueError(f"unknown loss {name!r}; choose from {', '.join(_TABLE)}")
+        if eps is None:
+            eps = DEFAULT_EPS.get(name, 0.0)
+        if not (0 < tau < math.inf and 0 < c < math.inf):
+            raise ValueError(f"tau ({tau}), c ({c}) must be positive")
+        if not math.isfinite(eps):
+            raise ValueError(f"eps is {eps}, but must be finite")
+        if name == "infonce" and eps < 0:
+            raise ValueError(f"eps is {eps}, but infonce needs eps >= 0")
+        if not 0 <= ridge < math.inf:
+            raise ValueError(f"ridge is {ridge}, but must be finite and not negative")
+        self.f = f
+        self.tau = tau if name in WITH_TAU else 1.0
+        self.eps = eps
+        self.c = c
+        self.ridge = ridge
+        # Each anchor is labelled by its first place in sorted order. Unlike `unique`, this gives
+        # labels below n without waiting for a GPU.
         self.group = torch.searchsorted(anchors.sort().values, anchors.contiguous())
 
     def sum(self, x: Tensor) -> Tensor:
-        """Σ over the negatives of each triplet's anchor."""
-        return torch.zeros_like(x).index_add(0, self.group, x).index_select(0, self.group)
+        """The sum over the negatives of each triplet's anchor."""
+        sums = torch.zeros_like(x).index_add(0, self.group, x)
+        return sums.index_select(0, self.group)
 
     def max(self, x: Tensor) -> Tensor:
+        """The maximum over the negatives of each triplet's anchor, as a constant."""
         x = x.detach()
-        return x.scatter_reduce(0, self.group, x, "amax", include_self=False)[self.group]
+        maxima = x.scatter_reduce(0, self.group, x, "amax", include_self=False)
+        return maxima[self.group]
 
     def over_anchors(self, x: Tensor) -> Tensor:
-        """Σ over the anchors of a quantity that each one's triplets all carry."""
-        return (x / self.sum(torch.ones_like(x))).sum()
+        """The sum over the anchors of a quantity that all triplets of an anchor share."""
+        negatives = self.sum(torch.ones_like(x))
+        return (x / negatives).sum()
 
     @cached_property
     def log_sum(self) -> Tensor:
@@ -207,55 +289,82 @@ def _log_add(constant: float, log_x: Tensor) -> Tensor:
     return torch.logaddexp(log_x, torch.full_like(log_x, constant).log())
 
 
-class _Row(NamedTuple):
-    """A loss Σ_anchors φ(Σ_negatives ψ(f)) and its α = φ′ψ′. Neither is computed from the other."""
+def _infonce(t: _Terms) -> tuple[Tensor, Tensor]:
+    """φ = τ log(ε + x)     ψ = exp(f/τ)         α = exp(f/τ) / (ε + Σ exp(f/τ))"""
+    log_total = _log_add(t.eps, t.log_sum)
+    loss = t.over_anchors(t.tau * log_total)
+    alpha = (t.f / t.tau - log_total).exp()
+    return loss, alpha
 
-    loss: Callable[[_Terms], Tensor]
-    alpha: Callable[[_Terms], Tensor]
-    has_tau: bool = False
+
+def _dcl(t: _Terms) -> tuple[Tensor, Tensor]:
+    """φ = τ log x          ψ = exp(f/τ)         α = exp(f/τ) / Σ exp(f/τ)"""
+    loss = t.over_anchors(t.tau * t.log_sum)
+    alpha = (t.f / t.tau - t.log_sum).exp()
+    return loss, alpha
 
 
-DEFAULT_EPS: dict[str, float] = {"infonce": 1.0, "soft-triplet": 0.2, "triplet": 0.2, "lifted": 0.2}
-_TABLE: dict[str, _Row] = {
-    # φ = τ log(ε + x)     ψ = exp(f/τ)         α = exp(f/τ) / (ε + Σ exp(f/τ))
-    "infonce": _Row(
-        lambda t: t.over_anchors(t.tau * _log_add(t.eps, t.log_sum)),
-        lambda t: (t.f / t.tau - _log_add(t.eps, t.log_sum)).exp(),
-        has_tau=True,
-    ),
-    # φ = τ log x          ψ = exp(f/τ)         α = exp(f/τ) / Σ exp(f/τ)
-    "dcl": _Row(
-        lambda t: t.over_anchors(t.tau * t.log_sum),
-        lambda t: (t.f / t.tau - t.log_sum).exp(),
-        has_tau=True,
-    ),
-    # φ = log x            ψ = exp(f)           α = exp(f) / Σ exp(f)
-    "mine": _Row(lambda t: t.over_anchors(t.log_sum), lambda t: (t.f - t.log_sum).exp()),
-    # φ = τ log(1 + x)     ψ = exp(f/τ + ε)     α = exp(f/τ) / (exp(−ε) + Σ exp(f/τ))
-    "soft-triplet": _Row(
-        lambda t: t.over_anchors(t.tau * _log_add(1, t.log_sum + t.eps)),
-        lambda t: (t.f / t.tau + t.eps - _log_add(1, t.log_sum + t.eps)).exp(),
-        has_tau=True,
-    ),
-    # φ = log(1 + x)       ψ = exp(f)           α = exp(f) / (1 + Σ exp(f))
-    "tuplet": _Row(
-        lambda t: t.over_anchors(_log_add(1, t.log_sum)),
-        lambda t: (t.f - _log_add(1, t.log_sum)).exp(),
-    ),
-    # φ = x                ψ = max(f + ε, 0)    α = 1{f + ε > 0}
-    "triplet": _Row(lambda t: (t.f + t.eps).relu().sum(), lambda t: (t.f + t.eps > 0).to(t.f)),
-    # φ = max(log x, 0)²   ψ = exp(f + ε)       α = 1{β > 0} 2β exp(f) / Σ exp(f), β = log Σψ
-    "lifted": _Row(
-        lambda t: t.over_anchors((t.log_sum + t.eps).relu().square()),
-        lambda t: 2 * (t.log_sum + t.eps).relu() * (t.f - t.log_sum).exp(),
-    ),
-    # φ = x                ψ = σ(cf)            α = c σ(cf) (1 − σ(cf))
-    "modified-triplet": _Row(
-        lambda t: (t.c * t.f).sigmoid().sum(),
-        lambda t: t.c * (t.c * t.f).sigmoid() * (-t.c * t.f).sigmoid(),
-    ),
-    # φ = x                ψ = f                α = 1
-    "triplet-contrastive": _Row(lambda t: t.f.sum(), lambda t: torch.ones_like(t.f)),
+def _mine(t: _Terms) -> tuple[Tensor, Tensor]:
+    """φ = log x            ψ = exp(f)           α = exp(f) / Σ exp(f)"""
+    loss = t.over_anchors(t.log_sum)
+    alpha = (t.f - t.log_sum).exp()
+    return loss, alpha
+
+
+def _soft_triplet(t: _Terms) -> tuple[Tensor, Tensor]:
+    """φ = τ log(1 + x)     ψ = exp(f/τ + ε)     α = exp(f/τ) / (exp(−ε) + Σ exp(f/τ))"""
+    log_total = _log_add(1, t.log_sum + t.eps)
+    loss = t.over_anchors(t.tau * log_total)
+    alpha = (t.f / t.tau + t.eps - log_total).exp()
+    return loss, alpha
+
+
+def _tuplet(t: _Terms) -> tuple[Tensor, Tensor]:
+    """φ = log(1 + x)       ψ = exp(f)           α = exp(f) / (1 + Σ exp(f))"""
+    log_total = _log_add(1, t.log_sum)
+    loss = t.over_anchors(log_total)
+    alpha = (t.f - log_total).exp()
+    return loss, alpha
+
+
+def _triplet(t: _Terms) -> tuple[Tensor, Tensor]:
+    """φ = x                ψ = max(f + ε, 0)    α = 1{f + ε > 0}"""
+    loss = (t.f + t.eps).relu().sum()
+    alpha = (t.f + t.eps > 0).to(t.f)
+    return loss, alpha
+
+
+def _lifted(t: _Terms) -> tuple[Tensor, Tensor]:
+    """φ = max(log x, 0)²   ψ = exp(f + ε)       α = 2β exp(f) / Σ exp(f), β = max(log Σψ, 0)"""
+    beta = (t.log_sum + t.eps).relu()
+    loss = t.over_anchors(beta.square())
+    alpha = 2 * beta * (t.f - t.log_sum).exp()
+    return loss, alpha
+
+
+def _modified_triplet(t: _Terms) -> tuple[Tensor, Tensor]:
+    """φ = x                ψ = σ(cf)            α = c σ(cf) (1 − σ(cf))"""
+    sigma = (t.c * t.f).sigmoid()
+    loss = sigma.sum()
+    alpha = t.c * sigma * (-t.c * t.f).sigmoid()
+    return loss, alpha
+
+
+def _triplet_contrastive(t: _Terms) -> tuple[Tensor, Tensor]:
+    """φ = x                ψ = f                α = 1"""
+    return t.f.sum(), torch.ones_like(t.f)
+
+
+_TABLE: dict[str, Callable[[_Terms], tuple[Tensor, Tensor]]] = {  # Seam
+    "infonce": _infonce,
+    "dcl": _dcl,
+    "mine": _mine,
+    "soft-triplet": _soft_triplet,
+    "tuplet": _tuplet,
+    "triplet": _triplet,
+    "lifted": _lifted,
+    "modified-triplet": _modified_triplet,
+    "triplet-contrastive": _triplet_contrastive,
 }
 
 
@@ -266,14 +375,15 @@ def contrastive_loss(
     tau: float = 0.07,
     eps: float | None = None,
     c: float = 4.0,
-    ridge: float = 0.0125,  # for "sparsemax", the row that Part II adds to the table
+    ridge: float = 0.0125,  # for sparsemax, the row that Appendix A adds to the table
     normalize: bool = True,
 ) -> Tensor:
     """Σ_anchors φ(Σ_negatives ψ(f)), with z scaled to unit length unless `normalize` is off."""
     z = _as_embeddings(z, normalize)
     rows = _as_rows(triplets, len(z)).to(z.device)
     terms = _Terms(name, _values(z, rows), rows[:, 0], tau, eps, c, ridge)
-    return terms.row.loss(terms)
+    loss, _ = _TABLE[name](terms)
+    return loss
 
 
 def coefficients(
@@ -289,9 +399,11 @@ def coefficients(
     f = torch.as_tensor(f)
     f = f.to(torch.promote_types(f.dtype, torch.float32))
     anchors = torch.as_tensor(anchors, device=f.device)
-    _require(f.ndim == 1 and f.shape == anchors.shape, "f and anchors must both have shape [n]")
+    if f.ndim != 1 or f.shape != anchors.shape:
+        raise ValueError("f and anchors must both have shape [n]")
     terms = _Terms(name, f, anchors, tau, eps, c, ridge)
-    return terms.row.alpha(terms)
+    _, alpha = _TABLE[name](terms)
+    return alpha
 
 
 # Per-triplet gradients (Eq. 5) and their kernel (Eq. 13) ------------------------------------------
@@ -299,11 +411,16 @@ def coefficients(
 
 def triplet_gradients(model: nn.Module, views: Any, triplets: Triplets) -> Tensor:
     """Each ∇f_i over the trainable parameters, [n, p]. It runs a copy of the model."""
-    held = (t for m in model.modules() for t in vars(m).values() if isinstance(t, Tensor))
-    model = copy.deepcopy(model, {id(t): t.detach() for t in held if not t.is_leaf})
+    # `deepcopy` refuses a tensor that has a graph, as one that a model has cached may.
+    detached = {}
+    for module in model.modules():
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                detached[id(value)] = value.detach()
+    twin = copy.deepcopy(model, detached)
     with torch.enable_grad(), torch.compiler.set_stance("force_eager"):
-        f = triplet_values(model(views), triplets)
-        return _jacobian(f, _trainable(model, f))
+        f = triplet_values(twin(views), triplets)
+        return _jacobian(f, _trainable(twin, f, _graph(f)))
 
 
 def triplet_kernel(model: nn.Module, views: Any, triplets: Triplets) -> Tensor:
@@ -317,67 +434,96 @@ def _jacobian(f: Tensor, weights: Sequence[Tensor]) -> Tensor:
     _require_room(len(f), weights, f.device)
     J = f.new_empty(len(f), sum(w.numel() for w in weights))
     for i in range(len(f)):
-        torch.cat([g.flatten() for g in _gradients(f[i], weights)], out=J[i])
+        gradients = _gradients(f[i], weights)
+        torch.cat([g.flatten() for g in gradients], out=J[i])
     return J
 
 
 def _gradients(f: Tensor, weights: Sequence[Tensor], v: Tensor | None = None) -> list[Tensor]:
+    """Σ v_i ∇f_i for each weight, leaving the graph and `.grad` as they are."""
     with torch.autocast(f.device.type, enabled=False):
-        found = torch.autograd.grad(f, weights, v, retain_graph=True, materialize_grads=True)
-    return [g.to_dense() for g in found]
+        gradients = torch.autograd.grad(f, weights, v, retain_graph=True, materialize_grads=True)
+    return [g.to_dense() for g in gradients]
 
 
 def _gram(J: Tensor) -> Tensor:
     """JJᵀ, summed in float64 over chunks of columns."""
     K = J.new_zeros(len(J), len(J), dtype=torch.float64)
-    for chunk in J.split(max(1, 2**23 // max(len(J), 1)), dim=1):
+    columns = max(1, 2**23 // max(len(J), 1))
+    for chunk in J.split(columns, dim=1):
         chunk = chunk.double()
         K += chunk @ chunk.T
     return K
 
 
-def _require_room(n: int, weights: Sequence[Tensor], device: torch.device) -> None:
-    need = n * sum(w.nbytes for w in weights) + 80 * n * n  # J, then K and the solver's copies
+def _exact_bytes(n: int, weights: Sequence[Tensor]) -> int:
+    """The memory that the paper's way needs: for J, and for K and the solver's copies of it."""
+    return n * sum(w.nbytes for w in weights) + 80 * n * n
+
+
+def _require_room(
+    n: int,
+    weights: Sequence[Tensor],
+    device: torch.device,
+    remedy: str = "use fewer triplets, or the fast step (no --exact)",
+) -> None:
+    need = _exact_bytes(n, weights)
     room = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else MAX_BYTES
-    cause = f"exact gradients of {n} triplets need {need >> 30} GiB, and the limit is {room >> 30}"
-    _require(need <= room, f"{cause}; use fewer triplets, or the fast step (no --exact)")
+    if need > room:
+        raise ValueError(
+            f"exact gradients of {n} triplets need {need >> 30} GiB, "
+            f"and the limit is {room >> 30}; {remedy}"
+        )
 
 
-def _trainable(model: nn.Module, f: Tensor) -> list[Tensor]:
+def _trainable(model: nn.Module, f: Tensor, graph: list[Any]) -> list[Tensor]:
     """The trainable parameters, once it is certain that autograd shows all of f's gradient."""
     weights: list[Tensor] = [w for w in model.parameters() if w.requires_grad]
-    _require(weights, "the model has no trainable parameters; unfreeze some")
-    _require(f.requires_grad, "the model's output does not depend on its parameters")
-    if any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in _graph(f)):
-        grads = [w.grad for w in weights]  # such a node may run a backward pass of its own
-        try:
-            model.zero_grad()
-            _gradients(f.sum(), _leaves(f))
-            _require(all(w.grad is None for w in weights), "it wrote .grad")
-        except (RuntimeError, ValueError) as error:
-            if _out_of_memory(error):
-                raise
-            cause = "a layer's backward pass hides its gradients, or cannot be repeated"
-            raise ValueError(f"{cause}; to checkpoint, pass use_reentrant=False") from error
-        finally:
-            for w, grad in zip(weights, grads, strict=True):
-                w.grad = grad
+    if not weights:
+        raise ValueError("the model has no trainable parameters; unfreeze some")
+    if not f.requires_grad:
+        raise ValueError("the model's output does not depend on its parameters")
+    has_own_backward = any(isinstance(x, torch.autograd.function.BackwardCFunction) for x in graph)
+    if has_own_backward and _hides_gradients(f, weights, graph):
+        raise ValueError(
+            "a layer's backward pass hides its gradients, or cannot be repeated; "
+            "to checkpoint, pass use_reentrant=False"
+        )
     return weights
 
 
-def _leaves(f: Tensor) -> list[Tensor]:
-    """The tensors whose `.grad` a backward pass from f would write."""
-    return [node.variable for node in _graph(f) if hasattr(node, "variable")]
+def _hides_gradients(f: Tensor, weights: list[Tensor], graph: list[Any]) -> bool:
+    """Whether a layer writes `.grad` by a backward pass of its own, which J would miss."""
+    grads = [w.grad for w in weights]
+    try:
+        for w in weights:
+            w.grad = None
+        _gradients(f.sum(), _leaves(graph))
+        return any(w.grad is not None for w in weights)
+    except RuntimeError as error:
+        if _out_of_memory(error):
+            raise
+        return True
+    finally:
+        for w, grad in zip(weights, grads, strict=True):
+            w.grad = grad
 
 
-def _graph(f: Tensor) -> Iterable[Any]:
-    nodes: dict[Any, None] = {}
+def _graph(f: Tensor) -> list[Any]:
+    """The nodes of the autograd graph that ends in f."""
+    nodes: dict[Any, None] = {}  # a set that keeps its order
     stack = [f.grad_fn]
     while stack:
-        if (node := stack.pop()) is not None and node not in nodes:
+        node = stack.pop()
+        if node is not None and node not in nodes:
             nodes[node] = None
             stack += [parent for parent, _ in node.next_functions]
-    return nodes
+    return list(nodes)
+
+
+def _leaves(graph: list[Any]) -> list[Tensor]:
+    """The tensors whose `.grad` a backward pass through this graph would write."""
+    return [node.variable for node in graph if hasattr(node, "variable")]
 
 
 def _out_of_memory(error: BaseException) -> bool:
@@ -400,6 +546,7 @@ class DualSolution:
     solver: str  # "cvxopt", "scipy", "matrix-free" or "closed-form"
     step_norm: float = math.nan  # ‖Δ‖
     products: int = 0  # with K, by the matrix-free solver
+    rough_products: int = 0  # those of them that were in bfloat16
 
     @property
     def support(self) -> Tensor:
@@ -412,15 +559,17 @@ def solve_dual(
 ) -> DualSolution:
     """Eq. 7: max α·f − ½αᵀKα subject to 0 ≤ α ≤ C and Σα = 1, by CVXOPT or else scipy."""
     device = next((x.device for x in (f, K) if isinstance(x, Tensor)), None)
-    K, f = _to_host(K, "K"), _to_host(f, "f")
+    K = _to_host(K, "K")
+    f = _to_host(f, "f")
     alpha, solver = _solve_qp(K, f, C, solver)
-    square = max(float(alpha @ K @ alpha), 0)  # ‖Δ‖²
+    K_alpha = K @ alpha  # ∇f_j·Δ, for each j
+    square = max(float(alpha @ K_alpha), 0)  # ‖Δ‖²
     return DualSolution(
         alpha=torch.as_tensor(alpha, device=device),
         f=torch.as_tensor(f, device=device),
         value=float(alpha @ f) - square / 2,
-        rho=-_pivot(f - K @ alpha, C),  # Eq. 12, its sign corrected: ∇f_j·Δ − f_j
-        gap=_gap(alpha, f - _pivot(f, C) - K @ alpha, C),
+        rho=-_pivot(f - K_alpha, C),  # Eq. 12, with its sign corrected: ∇f_j·Δ − f_j
+        gap=_gap(alpha, f - _pivot(f, C) - K_alpha, C),
         solver=solver,
         step_norm=math.sqrt(square),
     )
@@ -431,8 +580,10 @@ def scp_step(
 ) -> DualSolution:
     """One step of Algorithm 1, as printed. Repeated over batches, that is the whole algorithm."""
     f = triplet_values(model(views), triplets)
-    J = _jacobian(f, _trainable(model, f))  # Eq. 5: linearise f
-    solution = solve_dual(_gram(J), f, C)  # Eqs. 13 and 7: the SVM with the tangent kernel
+    weights = _trainable(model, f, _graph(f))
+    J = _jacobian(f, weights)  # Eq. 5: linearise f
+    K = _gram(J)  # Eq. 13: the tangent kernel
+    solution = solve_dual(K, f, C)  # Eq. 7: the one-class SVM
     optimiser.zero_grad()
     f.backward(solution.alpha.to(f))  # Eq. 8: Δ = Σ α_i ∇f_i
     optimiser.step()  # ω ← ω − ηΔ
@@ -442,42 +593,53 @@ def scp_step(
 # Solvers of Eq. 7, and their safeguards -----------------------------------------------------------
 
 
+def _solve_qp(K: Array, f: Array, C: float, solver: str) -> tuple[Array, str]:
+    """The α of the first solver whose answer its gap certifies, and that solver's name."""
+    if f.ndim != 1 or len(f) == 0 or K.shape != (len(f), len(f)):
+        raise ValueError(f"K must be [n, n] and f [n] with n >= 1, not {K.shape} and {f.shape}")
+    _require_feasible(len(f), C)
+    C = min(float(C), 1.0)
+    K, f = _rescale(K, f - _pivot(f, C))  # since Σα = 1, a shift of f changes nothing
+    one_group = np.ones((1, len(f)))
+    all_capped = np.full(len(f), C)  # the only feasible α if nC = 1, which troubles the solvers
+    for name, rough in _answers(K, f, C, one_group, solver):
+        for alpha in (_polish(rough, K, f, C), rough, all_capped):
+            feasible = abs(alpha.sum() - 1) <= 1e-12
+            if feasible and _gap(alpha, f - K @ alpha, C) <= 1e-8:
+                return alpha, name
+    raise ValueError(f"no certified solution of the dual by {solver}; check that K is a kernel")
+
+
 def _to_host(x: Tensor | ArrayLike, name: str) -> Array:
-    array = np.array(x.double().numpy(force=True) if isinstance(x, Tensor) else x, np.float64)
+    if isinstance(x, Tensor):
+        x = x.double().numpy(force=True)
+    array = np.array(x, np.float64)
     if not np.isfinite(array).all():
         raise Diverged(f"{name} is not finite: it holds NaN or infinity; check what produced it")
     return array
 
 
 def _require_feasible(n: int, C: float, total: float = 1) -> None:
-    cause = f"{n} weights of at most C = {C:g} cannot sum to {total:g}"
-    remedy = f"raise C to {total / n:g} or more, or use more triplets"
-    cause += ", the share of one anchor" * (total < 1)
-    _require(n * C >= total * (1 - 1e-12), f"the dual is infeasible: {cause}; {remedy}")
+    if not n * C >= total * (1 - 1e-12):
+        share = ", the share of one anchor" if total < 1 else ""
+        raise ValueError(
+            f"the dual is infeasible: {n} weights of at most C = {C:g} cannot sum to {total:g}"
+            f"{share}; raise C to {total / n:g} or more, or use more triplets"
+        )
 
 
 def _pivot(r: Array, C: float) -> float:
     """The last r to get any weight, if the largest are filled to C until the weights sum to 1."""
-    return float(np.sort(r)[-min(max(math.ceil(1 / C - 1e-12), 1), len(r))])
+    count = math.ceil(1 / C - 1e-12)
+    count = min(max(count, 1), len(r))
+    return float(np.sort(r)[-count])
 
 
 def _gap(alpha: Array, r: Array, C: float) -> float:
     """The duality gap at a feasible α, given r = f − Kα: max over feasible β of (β − α)·r."""
-    r = r - _pivot(r, C)
-    return float(np.where(r > 0, min(C, 1) - alpha, -alpha) @ r)
-
-
-def _solve_qp(K: Array, f: Array, C: float, solver: str) -> tuple[Array, str]:
-    """The α of the first solver whose answer its gap certifies, and that solver's name."""
-    fits = f.ndim == 1 and len(f) and K.shape == (len(f), len(f))
-    _require(fits, f"K must be [n, n] and f [n] with n >= 1, not {K.shape} and {f.shape}")
-    _require_feasible(len(f), C)
-    C, (K, f) = min(float(C), 1.0), _rescale(K, f - _pivot(f, C))
-    for name, rough in _answers(K, f, C, np.ones((1, len(f))), solver):
-        for alpha in (_polish(rough, K, f, C), rough, np.full(len(f), C)):  # the last, if nC = 1
-            if abs(alpha.sum() - 1) <= 1e-12 and _gap(alpha, f - K @ alpha, C) <= 1e-8:
-                return alpha, name
-    raise ValueError(f"no certified solution of the dual by {solver}; check that K is a kernel")
+    r = r - _pivot(r, C)  # so the one β that lies between its bounds counts for nothing
+    beta = np.where(r > 0, min(C, 1), 0)
+    return float((beta - alpha) @ r)
 
 
 def _rescale(K: Array, f: Array) -> tuple[Array, Array]:
@@ -490,37 +652,62 @@ def _rescale(K: Array, f: Array) -> tuple[Array, Array]:
     if scale == 0:
         return K, np.sign(f)
     K = K / scale
-    _require(np.abs(K - K.T).max() <= 1e-4, "K is not symmetric; pass a Gram matrix")
+    f = f.clip(-4 * scale, 4 * scale) / scale
+    if np.abs(K - K.T).max() > 1e-4:
+        raise ValueError("K is not symmetric; pass a Gram matrix")
     values, vectors = np.linalg.eigh((K + K.T) / 2)
-    _require(values[0] >= -1e-5 * values[-1], "K is not positive semidefinite; pass a Gram matrix")
-    return (vectors * values.clip(min=0)) @ vectors.T, f.clip(-4 * scale, 4 * scale) / scale
+    if values[0] < -1e-5 * values[-1]:
+        raise ValueError("K is not positive semidefinite; pass a Gram matrix")
+    K = (vectors * values.clip(min=0)) @ vectors.T  # what is left below zero is rounding
+    return K, f
 
 
 def _answers(K: Array, f: Array, C: float, A: Array, solver: str) -> Iterator[tuple[str, Array]]:
     """Each solver's α, where the entries of Aα are equal and sum to 1. One that fails has none."""
     solvers = {"cvxopt": _solve_cvxopt, "scipy": _solve_scipy}
-    _require(solver in ("auto", *solvers), f"unknown solver {solver!r}; use auto, cvxopt or scipy")
+    if solver != "auto" and solver not in solvers:
+        raise ValueError(f"unknown solver {solver!r}; use auto, cvxopt or scipy")
     for name in solvers if solver == "auto" else [solver]:
-        with contextlib.suppress(ImportError, ArithmeticError, ValueError):
-            yield name, _to_host(solvers[name](K, f, C, A), "α").ravel().clip(0, C)
+        try:
+            alpha = _to_host(solvers[name](K, f, C, A), "α")
+        except ImportError as error:
+            if solver != "auto":
+                raise ValueError(
+                    f"cannot import {name} ({error}); install it, or use auto"
+                ) from None
+        except (ArithmeticError, ValueError):
+            pass  # the next solver may succeed
+        else:
+            yield name, alpha.ravel().clip(0, C)
 
 
 def _solve_cvxopt(K: Array, f: Array, C: float, A: Array) -> ArrayLike:
     from cvxopt import matrix, solvers, spmatrix  # here, so that scipy can stand in without it
 
-    n, totals = len(f), matrix(1 / len(A), (len(A), 1))
-    box = spmatrix([-1.0] * n + [1.0] * n, range(2 * n), [*range(n)] * 2)
-    bounds = matrix([0.0] * n + [C] * n)
-    options = {"show_progress": False, "abstol": 1e-12, "reltol": 1e-12, "feastol": 1e-10}
-    answer = solvers.qp(matrix(K), matrix(-f), box, bounds, matrix(A), totals, options=options)
-    _require(answer["status"] == "optimal", "not solved")
+    n = len(f)
+    answer = solvers.qp(
+        P=matrix(K),
+        q=matrix(-f),
+        G=spmatrix([-1.0] * n + [1.0] * n, range(2 * n), [*range(n), *range(n)]),  # −α and α
+        h=matrix([0.0] * n + [C] * n),
+        A=matrix(A),
+        b=matrix(1 / len(A), (len(A), 1)),
+        options={"show_progress": False, "abstol": 1e-12, "reltol": 1e-12, "feastol": 1e-10},
+    )
+    if answer["status"] != "optimal":
+        raise ArithmeticError("CVXOPT did not converge")
     return answer["x"]
 
 
 def _solve_scipy(K: Array, f: Array, C: float, A: Array) -> ArrayLike:
+    def value_and_gradient(alpha: Array) -> tuple[float, Array]:
+        return 0.5 * alpha @ K @ alpha - alpha @ f, K @ alpha - f
+
+    group_sizes = A.sum(1) @ A
+    uniform = 1 / (len(A) * group_sizes)
     return scipy.optimize.minimize(
-        lambda alpha: (0.5 * alpha @ K @ alpha - alpha @ f, K @ alpha - f),
-        1 / (len(A) * A.sum(1) @ A),
+        value_and_gradient,
+        uniform,
         jac=True,
         method="SLSQP",
         bounds=[(0, C)] * len(f),
@@ -533,634 +720,62 @@ def _polish(alpha: Array, K: Array, f: Array, C: float) -> Array:
     """Make a solver's answer exact, if it shows which α are on their bounds."""
     r = f - K @ alpha
     alpha = (alpha + r - _pivot(r, C)).clip(0, C)  # a gradient step lands on the active bounds
-    if (free := (alpha > 0) & (alpha < C)).any():  # on the rest, f − Kα must be constant
-        alpha[free] += (1 - alpha.sum()) / free.sum()
-        centring = np.eye(free.sum()) - 1 / free.sum()
-        system = centring @ K[np.ix_(free, free)] @ centring
-        move = np.linalg.lstsq(system, centring @ (f - K @ alpha)[free], 1e-12)[0]
-        alpha[free] += centring @ move
+    free = (alpha > 0) & (alpha < C)
+    count = free.sum()
+    if count == 0:
+        return alpha
+    # On the others f − Kα must be constant, which is a linear system.
+    alpha[free] += (1 - alpha.sum()) / count
+    centring = np.eye(count) - 1 / count
+    system = centring @ K[np.ix_(free, free)] @ centring
+    residual = centring @ (f - K @ alpha)[free]
+    move = np.linalg.lstsq(system, residual, 1e-12)[0]
+    alpha[free] += centring @ move
     return alpha.clip(0, C)
 
 
 # ==================================================================================================
-# PART II. BEYOND THE PAPER
-
-# A family of SVMs ---------------------------------------------------------------------------------
-#
-#     max α·f − ½η αᵀKα − ½λ‖α‖²   subject to 0 ≤ α ≤ C, and each of G groups of α sums to 1/G
-#
-# with λ = ridge × n, and one group or one for each anchor. Eq. 7 is η = 1, λ = 0 and one group.
-
-
-class _Feasible:
-    """The family's constraints on α, given a label of each triplet's group."""
-
-    def __init__(self, C: float, labels: NDArray[Any]) -> None:
-        _, self.group, self.sizes = np.unique(labels, return_inverse=True, return_counts=True)
-        order, shuffled = labels.argsort(kind="stable"), (np.diff(labels) < 0).any()
-        self.order: Any = order if shuffled else slice(None)  # puts each group's together
-        self.back: Any = order.argsort() if shuffled else slice(None)
-        self.starts, self.total = self.sizes.cumsum() - self.sizes, 1 / len(self.sizes)
-        self.C = float(np.clip(C, self.total / self.sizes.min(), self.total))  # raised, if too low
-        self.k = min(math.ceil(self.total / self.C - 1e-12), self.sizes.min())  # how many fill it
-
-    def sums(self, x: NDArray[Any]) -> Array:
-        return np.add.reduceat(x[self.order], self.starts, dtype=np.float64)
-
-    def pivots(self, r: Array) -> Array:
-        """Each group's `_pivot`, which is its k-th largest r."""
-        if self.k == 1:
-            return np.maximum.reduceat(r[self.order], self.starts)
-        if self.total == 1:
-            return np.partition(r, -self.k)[[-self.k]]
-        return r[np.lexsort((-r, self.group))[self.starts + self.k - 1]]
-
-    def centred(self, r: Array) -> Array:
-        """r less its pivots. That changes no solution, and stops a large f rounding Kα away."""
-        return r - self.pivots(r).repeat(self.sizes)[self.back]
-
-    def project(self, v: Array, near: Array | None = None) -> Array:
-        """The feasible α nearest to v: clip(v + t, 0, C), with the t that gives the right sums."""
-        C, v = self.C, self.centred(v).clip(-self.C, self.C)  # now t is in [0, C], whatever v was
-        low, high, t = (np.full(len(self.starts), x) for x in (0.0, C, C))
-        if near is not None:  # a feasible guess at the answer
-            t = ((self.total - self.sums(v * (near > 0))) / self.sums(near > 0)).clip(0, C)
-        for _ in range(100):  # Newton's method on t, or bisection where that leaves the bracket
-            alpha = (v + t.repeat(self.sizes)[self.back]).clip(0, C)
-            excess = self.sums(alpha) - self.total
-            low, high = np.where(excess > 0, low, t), np.where(excess > 0, t, high)
-            done = (np.abs(excess) < 1e-14 * self.total) | (low == high)
-            if done.all():
-                break
-            newton = t - excess / self.sums((alpha > 0) & (alpha < C)).clip(min=1)
-            inside = (low < newton) & (newton < high)
-            t = np.where(done, t, np.where(inside, newton, (low + high) / 2))
-        return alpha
-
-
-class _Dual:
-    """One member of the family, all but its kernel."""
-
-    def __init__(self, f: Tensor, groups: NDArray[Any], C: float, eta: float, ridge: float) -> None:
-        self.f, self.feasible = _to_host(f, "f"), _Feasible(C, groups)
-        self.eta, self.lam = eta, ridge * len(f)
-
-    def best_response(self, r: Array) -> Array:
-        """The feasible β that maximises h(β) = β·r − ½λ‖β‖². At r = f it solves the η = 0 dual."""
-        r = self.feasible.centred(r)
-        return self.feasible.project(r / self.lam if self.lam else np.sign(r))
-
-    def certify(self, alpha: Array, K_alpha: Array, solver: str) -> DualSolution:
-        """With r = f − ηKα, the gap is max h − h(α), and η‖Δ − Δ*‖² ≤ gap."""
-        feasible, square = self.feasible, max(float(alpha @ K_alpha), 0)  # ‖Δ‖²
-        r = feasible.centred(feasible.centred(self.f) - self.eta * K_alpha)
-        beta = self.best_response(r)
-        return DualSolution(
-            alpha=torch.from_numpy(alpha),
-            f=torch.from_numpy(self.f),
-            value=float(alpha @ (self.f - self.lam * alpha / 2)) - self.eta * square / 2,
-            rho=-float(feasible.pivots(self.f - self.eta * K_alpha - self.lam * beta).mean()),
-            gap=max(float((beta - alpha) @ (r - self.lam * (beta + alpha) / 2)), 0.0),
-            solver=solver,
-            step_norm=math.sqrt(square) if self.eta else math.nan,
-        )
-
-    def solve_exactly(self, K: Array) -> DualSolution:
-        """Given the whole of K. With one group it is Eq. 7, for the kernel ηK + λI."""
-        P, feasible = self.eta * K + self.lam * np.eye(len(K)), self.feasible
-        if feasible.total == 1:
-            alpha, solver = _solve_qp(P, self.f, feasible.C, "auto")
-            return self.certify(alpha, K @ alpha, solver)
-        groups, scaled = np.eye(len(feasible.starts)), _rescale(P, feasible.centred(self.f))
-        for solver, rough in _answers(*scaled, feasible.C, groups[:, feasible.group], "auto"):
-            return self.certify(alpha := feasible.project(rough), K @ alpha, solver)
-        raise ValueError("neither CVXOPT nor scipy could solve the dual; add a ridge")
-
-
-def _sparsemax(t: _Terms) -> tuple[Tensor, Tensor]:
-    """Σ_anchors max over the simplex of β·f − ½μ‖β‖², with μ = λ/G; and that β = max(x − θ, 0).
-
-    It is G times the family at η = 0 with a group for each anchor, and never leaves the device.
-    """
-    f, place = t.f.double(), torch.arange(len(t.f), device=t.f.device)
-    G = t.over_anchors(torch.ones_like(f)).round().clamp(min=1)
-    mu = (t.ridge * len(f) / G).clamp(min=1e-100)
-    x = ((f - t.max(f)) / mu).clamp(min=-2)  # β is 0 below −1, and the clamp keeps sums accurate
-    order = x.detach().argsort(descending=True)
-    order = order[t.group[order].argsort(stable=True)]  # by anchor, and then by falling x
-    ranked, first = x.detach()[order], t.group[order]
-    running = ranked.cumsum(0)
-    above = (place - first + 1) * ranked > running - (running - ranked)[first] - 1  # x > θ
-    support = torch.zeros_like(f).scatter(0, order, above.double())
-    theta = (t.sum(x.detach() * support) - 1) / t.sum(support)
-    beta = (x - theta).relu()
-    value = t.over_anchors(t.max(t.f) + mu * theta) + 0.5 * mu * beta.square().sum()  # its dual's
-    return value.to(t.f.dtype), beta.to(t.f.dtype)
-
-
-_TABLE["sparsemax"] = _Row(lambda t: _sparsemax(t)[0], lambda t: _sparsemax(t)[1])
-
-
-# The dual from products with K --------------------------------------------------------------------
-
-MAX_PRODUCTS = 200
-Operator = Callable[[Array], Array]
-
-
-def _solve_matrix_free(dual: _Dual, K: Operator, M: Operator, tol: float) -> DualSolution:
-    """The dual from a few products with K, given a cheap guess M at K.
-
-    Each round learns K on the span of the iterates so far, corrects M to agree with it there,
-    and solves that model's dual for the next α. Only the true K enters the certificate.
-    """
-    alpha = dual.feasible.project(0 * dual.f)
-    if dual.lam:  # then the guess's own solution is cheap, and a better start than a uniform α
-        alpha = _ascend(dual, M, alpha, 0.03 * dual.certify(alpha, M(alpha), "").gap)
-    S = KS = MS = np.empty((0, len(alpha)))  # rows: an orthonormal basis of the iterates; images
-    tried: list[DualSolution] = []
-    goal = math.inf
-    for _ in range(MAX_PRODUCTS):
-        s = alpha - (S @ alpha) @ S
-        s -= (S @ s) @ S  # twice, for rounding
-        if (length := np.linalg.norm(s)) > 1e-12:
-            s /= length
-            S, KS, MS = np.vstack([S, s]), np.vstack([KS, K(s)]), np.vstack([MS, M(s)])
-        new = dual.certify(alpha, (S @ alpha) @ KS, "matrix-free")
-        wanted = dual.eta * (tol * new.step_norm) ** 2
-        if new.gap <= wanted:
-            return replace(new, products=len(S))
-        tried.append(new)
-        model = _bfgs_model(M, S, KS, MS)
-        # But for rounding, the model has the same gap here. Once most of the gap is rounding, or
-        # there is nothing new to learn and no progress, more products cannot help.
-        rounded = dual.certify(alpha, model(alpha), "").gap < 0.3 * new.gap
-        if rounded or (length <= 1e-12 and new.gap > 10 * goal):
-            break
-        goal = 0.03 * new.gap
-        alpha = _ascend(dual, model, alpha, goal)
-    warnings.warn("the SVM step stopped short of tol; its gap bounds the error", stacklevel=4)
-    return replace(min(tried, key=lambda solution: solution.gap), products=len(S))
-
-
-def _output_kernel(z: Tensor, rows: NDArray[np.int64]) -> Operator:
-    """A cheap guess at K: that of a network whose parameters are its embeddings, plus a ridge."""
-    used, index = np.unique(rows, return_inverse=True)
-    x, rows = _to_host(z.detach()[torch.from_numpy(used).to(z.device)], "z"), index.reshape(-1, 3)
-    (m, d), (a, p, n) = x.shape, rows.T
-    on_sphere = np.allclose((x * x).sum(1), 1, atol=0.02)  # unit vectors move only along it
-    floor = 1e-3 * x.var(0).sum() or 1.0
-    if m * m > 32 * len(rows):  # few triplets for their views: ∂f/∂z as a sparse matrix
-        blocks = x[rows[:, [2, 1, 0]]] - x[rows[:, [1, 0, 2]]]  # [n, 3, d]
-        if on_sphere:
-            blocks -= (blocks * x[rows]).sum(2, keepdims=True) * x[rows]
-        parts = blocks.reshape(-1, 1, d), rows.ravel(), np.arange(0, rows.size + 1, 3)
-        A = scipy.sparse.bsr_array(parts, (len(rows), m * d))
-        A_T = A.T
-        return lambda v: A @ (A_T @ v) + floor * v
-    ap, an, gram = a * m + p, a * m + n, x @ x.T
-
-    def M(v: Array) -> Array:
-        W = (np.bincount(ap, v, m * m) - np.bincount(an, v, m * m)).reshape(m, m)
-        W = W + W.T  # v·f = ¼ Σ W_ij ‖z_i − z_j‖², whose gradient is ż = (diag(W1) − W) z
-        W_gram = W @ gram if m <= 2 * d else W @ x @ x.T
-        E = W.sum(1)[:, None] * gram - W_gram  # ż_i · z_j
-        if on_sphere:
-            E -= E.diagonal()[:, None] * gram
-        half = (E.diagonal() - E - E.T).ravel()  # the rate of ½‖z_i − z_j‖² − ½‖z_i‖²
-        return half[ap] - half[an] + floor * v
-
-    return M
-
-
-def _bfgs_model(M: Operator, S: Array, KS: Array, MS: Array) -> Operator:
-    """Block BFGS: σM, corrected to equal K on the span of the rows of S."""
-
-    def factor(AS: Array) -> Array:  # U with UᵀU = AS (SᵀAS)⁺ SᵀA
-        values, vectors = np.linalg.eigh((S @ AS.T + AS @ S.T) / 2)
-        keep = values > 1e-10 * np.abs(values).max()
-        return (vectors[:, keep] / np.sqrt(values[keep])).T @ AS
-
-    sigma = max(float(np.median((S * KS).sum(1) / (S * MS).sum(1))), 0.0)
-    U, V = factor(KS), factor(MS)
-    return lambda v: sigma * (M(v) - (V @ v) @ V) + (U @ v) @ U
-
-
-def _ascend(dual: _Dual, K: Operator, alpha: Array, goal: float) -> Array:
-    """The dual with kernel K, to a gap of `goal`: accelerated projected gradient with restarts."""
-    feasible, f = dual.feasible, dual.feasible.centred(dual.f)
-
-    def gradient(alpha: Array) -> Array:
-        return f - dual.eta * K(alpha) - dual.lam * alpha
-
-    r = gradient(alpha)
-    ahead, r_ahead, age, step = alpha, r, 0, feasible.C / (np.ptp(r) or 1.0)
-    for _ in range(1000):
-        new = feasible.project(ahead + step * r_ahead, near=alpha)
-        r_new, move = gradient(new), new - ahead
-        if dual.lam:  # the slope that the constraints do not absorb bounds the gap more cheaply
-            slope = r_new - r_ahead + move / step
-            gap = float(slope @ slope) / (2 * dual.lam)
-        else:  # as `_gap`, in each group
-            slope = feasible.centred(r_new)
-            gap = float(np.where(slope > 0, feasible.C - new, -new) @ slope)
-        if gap <= goal or np.abs(move).max() < 1e-15:
-            return new
-        if step * move @ (r_ahead - r_new) > move @ move:  # too long for the curvature
-            step /= 2
-            continue
-        age = age + 1 if move @ (new - alpha) > 0 else 0
-        momentum = age / (age + 3)
-        ahead, r_ahead = new + momentum * (new - alpha), r_new + momentum * (r_new - r)
-        alpha, r, step = new, r_new, 1.1 * step
-    return alpha
-
-
-# Products with K, for any model -------------------------------------------------------------------
-
-
-_ONE_THREAD = threading.RLock()  # forward mode, and torch's choice of attention, are global
-
-
-class _NoForwardMode(ValueError):
-    """The model cannot give products with K, so its per-triplet gradients are needed."""
-
-
-class _State:
-    """What a model's modules and their helper objects hold, for passes that must leave no trace."""
-
-    BOOKKEEPING = frozenset(vars(nn.Module()))
-    COPIED = (set, torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-
-    def __init__(self, model: nn.Module, may_change: Callable[[Tensor], bool]) -> None:
-        self.modules = list(model.modules())
-        self.stores: Any = [s for m in self.modules for s in (m._parameters, m._buffers, vars(m))]
-        held = (x for m in self.modules for x in vars(m).values() if hasattr(x, "__dict__"))
-        opaque = (Tensor, ModuleType, dict, *self.COPIED)
-        self.stores += [vars(x) for x in held if not (callable(x) or isinstance(x, opaque))]
-        self.met: dict[int, Any] = {}  # by id
-        self.contents = self.duplicate(self.read(), self.met)
-        tensors = filter(torch.is_tensor, self.met.values())
-        self.copies = {t: t.detach().clone() for t in tensors if not is_lazy(t) and may_change(t)}
-        self.versions = {t: t._version for t in self.copies if not t.is_inference()}
-
-    def read(self) -> list[dict[str, Any]]:
-        return [{k: v for k, v in s.items() if k not in self.BOOKKEEPING} for s in self.stores]
-
-    def write(self, contents: list[dict[str, Any]]) -> None:
-        for store, held in zip(self.stores, contents, strict=True):
-            for name in set(store.keys()) - held.keys() - self.BOOKKEEPING:
-                del store[name]
-            for name, value in held.items():
-                store[name] = value
-
-    def duplicate(self, x: Any, stand_ins: dict[int, Any]) -> Any:
-        """Copy containers and generators. A tensor stays, unless its id has a stand-in."""
-        if (kind := type(x)) in (int, bool, float, str) or x is None:
-            return x
-        if kind in (dict, OrderedDict, defaultdict):
-            twin = x.copy()
-            twin.update({key: self.duplicate(item, stand_ins) for key, item in x.items()})
-            return twin
-        if kind in (list, tuple, deque):
-            items = [self.duplicate(item, stand_ins) for item in x]
-            return deque(items, x.maxlen) if kind is deque else kind(items)
-        if isinstance(x, Tensor):
-            return stand_ins.setdefault(id(x), x)
-        return copy.deepcopy(x, stand_ins) if isinstance(x, self.COPIED) else x
-
-    def forget_unchanged(self, device: torch.device) -> None:
-        """Keep only the copies of tensors that were written to, be it through `.data`."""
-        alike = [(t, c) for t, c in self.copies.items() if t.shape == c.shape and not t.is_sparse]
-        equal = [(t == c).all().to(device) for t, c in alike]
-        for (t, _), same in zip(alike, torch.stack(equal).tolist() if equal else [], strict=True):
-            if same and (t.is_inference() or t._version == self.versions[t]):
-                del self.copies[t]
-
-    @contextlib.contextmanager
-    def on_loan(self, tangents: Iterable[tuple[Tensor, Tensor]] = ()) -> Iterator[None]:
-        """Lend the model a copy of this state, in which some weights may carry tangents."""
-        stand_ins, own = {id(t): first.clone() for t, first in self.copies.items()}, self.read()
-        with warnings.catch_warnings(action="ignore"):  # torch's set-up warns of its own JIT
-            for w, tangent in tangents:
-                stand_ins[id(w)] = forward_ad.make_dual(stand_ins.get(id(w), w.detach()), tangent)
-        try:
-            self.write(self.duplicate(self.contents, stand_ins))
-            for m in self.modules:  # a pass that does not count must not involve the other ranks
-                if isinstance(m, nn.parallel.DistributedDataParallel):
-                    vars(m).update(forward=m.module, _static_graph_delay_allreduce_enqueued=True)
-            with torch.compiler.set_stance("force_eager"):
-                yield
-        finally:
-            self.write(own)
-
-
-class _Pass:
-    """The one forward pass that counts, which can be replayed from all that it started with.
-
-    If a model's output depends on nothing that a pass changes, nothing is copied until a replay.
-    """
-
-    def __init__(self, model: nn.Module, embed: Any, views: Any, stateless: bool = False) -> None:
-        self.model, self.embed, self.views = model, embed, views
-        self.inputs, self.record = set(map(id, tree_leaves(views))), _ForwardRules()
-        self.gpus = list({w.device for w in model.parameters() if w.is_cuda})
-        self.random = torch.get_rng_state(), [torch.cuda.get_rng_state(g) for g in self.gpus]
-        if not stateless:
-            self.before = _State(model, lambda t: True)
-            self.views = _copied(views)  # the model may write to its input
-        with torch.compiler.set_stance("force_eager"), self.record:  # compiled, it has no tangents
-            self.z = embed(views)
-        if not stateless:
-            self.before.forget_unchanged(self.z.device)
-
-    @cached_property
-    def before(self) -> _State:
-        return _State(self.model, lambda t: not t.requires_grad)
-
-    @cached_property
-    def after(self) -> _State:
-        """For backward passes that must not count, since checkpointing runs layers again."""
-        return _State(self.model, lambda t: t in self.before.copies and not t.requires_grad)
-
-    def replay(self, tangents: Iterable[Any], triplets: Tensor) -> tuple[Tensor, ...]:
-        """z, and the rates of z and of f as each weight moves along its tangent."""
-        rules = _ForwardRules(self.record)
-        with torch.random.fork_rng(self.gpus), torch.enable_grad(), forward_ad.dual_level():
-            torch.set_rng_state(self.random[0])
-            for gpu, state in zip(self.gpus, self.random[1], strict=True):
-                torch.cuda.set_rng_state(state, gpu)
-            try:
-                with self.before.on_loan(tangents), sdpa_kernel(SDPBackend.MATH), rules:
-                    z = self.embed(copy.deepcopy(self.views))
-                f_dot = _tangent(_values(z, triplets))
-            except Exception as error:  # most often a layer with no forward-mode rule
-                cause = _NoForwardMode(str(error).partition("\n")[0])
-                raise error if _out_of_memory(error) else cause from error
-            z, z_dot = forward_ad.unpack_dual(z)
-        if f_dot is None or z_dot is None:
-            raise _NoForwardMode("its output carries no forward-mode derivative")
-        return z.detach(), z_dot.detach(), f_dot.detach()
-
-
-class Kernel:
-    """Eq. 13's K for one step, as a rule is given it. It costs nothing until it is used."""
-
-    def __init__(self, first: _Pass, f: Tensor, triplets: Tensor) -> None:
-        self.first, self.f, self.triplets = first, f, triplets
-
-    @cached_property
-    def weights(self) -> list[Tensor]:
-        """ω: all that the step would train, be it the model's or not, but no mere input."""
-        model, passing = self.first.model, self.first.inputs | self.first.record.temporaries
-        with self.first.after.on_loan():
-            place = {w: i for i, w in enumerate(_trainable(model, self.f))}
-        found = [t for t in _leaves(self.f) if isinstance(t, nn.Parameter) or id(t) not in passing]
-        _require(found, "the model's output does not depend on its parameters")
-        return sorted(found, key=lambda w: place.get(w, len(place)))
-
-    def matrix(self) -> Tensor:
-        """All of K in float64, the paper's way: by a backward pass for each triplet."""
-        with self.first.after.on_loan(), torch.enable_grad():
-            return _gram(_jacobian(self.f, self.weights))
-
-    def __call__(self, v: Tensor) -> Tensor:
-        """Kv = J(Jᵀv) in v's precision, by one backward pass and one forward-mode replay."""
-        first, f, weights, dtype = self.first, self.f, self.weights, torch.result_type(v, 1.0)
-        _require(v.shape == f.shape, f"K takes a tensor of shape {[len(f)]}, not {list(v.shape)}")
-        if not all(id(w) in first.before.met for w in weights):
-            raise _NoForwardMode("it trains a tensor that the model did not hold")
-        with _ONE_THREAD:
-            with first.after.on_loan():
-                dz, *step = _gradients(f, [first.z, *weights], v := v.to(f))
-            norm = torch.nn.utils.get_total_norm(step).double()
-            unit = torch.exp2(torch.frexp(norm).exponent.double())  # keeps float16 in range
-            step = [g / unit for g in step]
-            z, z_dot, f_dot = first.replay(zip(weights, step, strict=True), self.triplets)
-        # The replay must be the same function, with the same derivative: v·Kv = ‖Jᵀv‖². A model
-        # that draws from NumPy's global generator, say, would give a wrong K.
-        rounding, Kv = first.record.rounding, unit * f_dot.double()
-        size = unit * dz.double().norm() * z_dot.double().norm()
-        same = (z - first.z.detach()).double().norm() <= rounding * z.double().norm()
-        if not same & (((v * Kv).sum() - norm**2).abs() <= rounding * size) & size.isfinite():
-            raise _NoForwardMode("a second forward pass does not agree with the first")
-        return Kv.to(dtype)
-
-
-class _ForwardRules(torch.overrides.TorchFunctionMode):
-    """Watches the first pass. Given that pass's watcher, it makes a replay true to it, and quicker.
-
-    It keeps the tensors of each convolution, which autograd mostly keeps anyway.
-    """
-
-    ATTENTION = (F.scaled_dot_product_attention, F.multi_head_attention_forward)
-    in_checkpoint = staticmethod(lambda: torch._C._autograd._top_saved_tensors_default_hooks(True))
-
-    def __init__(self, first: "_ForwardRules | None" = None) -> None:
-        self.recorded: list[tuple[Tensor, Tensor, tuple[int, int]]] = []
-        self.temporaries: set[int] = set()  # born in the pass, so no optimiser is training them
-        self.replay, self.rounding = first and iter(first.recorded), 1e-5
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if "c10d" in (getattr(func, "__module__", "") or ""):
-            cause = "the forward pass couples the ranks, by a gather or SyncBatchNorm"
-            raise ValueError(f"{cause}, but each solves its own dual; embed its own batch alone")
-        if func is Tensor.__deepcopy__:  # which would copy the whole data set behind a slice
-            result = args[0].detach().clone()
-        elif not torch.is_grad_enabled():  # `no_grad` would let tangents through
-            with forward_ad._set_fwd_grad_enabled(False):
-                result = func(*args, **kwargs)
-        elif func is F.conv2d and len(args) == 7:  # as nn.Conv2d calls it
-            result = self.convolution(*args)
-        elif func is F.batch_norm and self.replay and kwargs["training"]:
-            result = self.batch_norm(args[0], kwargs["weight"], kwargs["bias"], kwargs["eps"])
-        elif func in self.ATTENTION and not self.in_checkpoint():
-            with sdpa_kernel(SDPBackend.MATH):  # as a replay must; a checkpoint would redo it fused
-                result = func(*args, **kwargs)
-        else:
-            result = func(*args, **kwargs)
-        if isinstance(result, Tensor) and (kwargs.get("requires_grad") or not result.requires_grad):
-            self.temporaries.add(id(result))
-        elif isinstance(result, Tensor) and result.itemsize < 8:  # a GPU may round float32 to TF32
-            coarse = result.itemsize < 4 or not result.is_cpu
-            self.rounding = max(self.rounding, 0.02 if coarse else 1e-3)
-        return result
-
-    def convolution(self, x: Tensor, w: Tensor, b: Tensor | None, *shape: Any) -> Tensor:
-        """Reuse the first pass's output, so that a replay takes two convolutions and not three."""
-        if not self.replay:
-            y = F.conv2d(x, w, b, *shape)
-            self.recorded.append((x.detach(), y.detach(), (x._version, y._version)))
-            return y
-        first_x, y, versions = next(self.replay)
-        x_dot, w_dot, b_dot = map(_tangent, (x, w, b))
-        if w_dot is None or versions != (first_x._version, y._version):  # frozen, or overwritten
-            return F.conv2d(x, w, b, *shape)
-        y_dot = F.conv2d(first_x, w_dot, b_dot, *shape)
-        if x_dot is not None:
-            y_dot += F.conv2d(x_dot, forward_ad.unpack_dual(w).primal, None, *shape)
-        return forward_ad.make_dual(y, y_dot)
-
-    def batch_norm(self, x: Tensor, w: Tensor | None, b: Tensor | None, eps: float) -> Tensor:
-        """BatchNorm's Jacobian in x is symmetric, so its fused backward is its forward rule too."""
-        x_dot, w_dot, b_dot = map(_tangent, (x, w, b))
-        if x_dot is None or w_dot is None or b_dot is None:
-            return torch.native_batch_norm(x, w, b, None, None, True, 0, eps)[0]
-        x, w, b = (forward_ad.unpack_dual(t).primal for t in (x, w, b))
-        y, mean, inverse_std = torch.native_batch_norm(x, w, b, None, None, True, 0, eps)
-        y_dot, _, _ = torch.ops.aten.native_batch_norm_backward(
-            x_dot, x, w, None, None, mean, inverse_std, True, eps, [True, False, False]
-        )
-        slope, channels = w_dot * inverse_std, (-1, *[1] * (x.ndim - 2))
-        y_dot.addcmul_(x, slope.view(channels)).add_((b_dot - mean * slope).view(channels))
-        return forward_ad.make_dual(y, y_dot)
-
-
-def _copied(views: Any) -> Any:
-    with contextlib.suppress(Exception), _ForwardRules():  # without a copy, a replay will fail
-        views = copy.deepcopy(views)
-    return views
-
-
-def _tangent(x: Tensor | None) -> Tensor | None:
-    return None if x is None else forward_ad.unpack_dual(x).tangent
-
-
-# The SVM step as a loss ---------------------------------------------------------------------------
-
-
-def _solve_svm(
-    dual: _Dual, rows: NDArray[np.int64], K: Kernel | None, exact: bool, tol: float
-) -> DualSolution:
-    if K is None or not dual.eta:
-        return replace(dual.certify(dual.best_response(dual.f), 0 * dual.f, "closed-form"), gap=0.0)
-    if not exact:
-        try:
-            M = _output_kernel(K.first.z, rows)
-            return _solve_matrix_free(dual, lambda v: _to_host(K(torch.from_numpy(v)), "K"), M, tol)
-        except _NoForwardMode as cause:
-            warnings.warn(f"using exact gradients for this model: {cause}", stacklevel=3)
-    return dual.solve_exactly(_to_host(K.matrix(), "K"))
-
-
-def svm_loss(
-    model: nn.Module,
-    views: Any,
-    triplets: Triplets | Callable[[Tensor], Triplets],
-    C: float,
-    *,
-    eta: float = 1.0,
-    ridge: float = 0.0,
-    per_anchor: bool = False,
-    forward: Callable[[Any, Any], Tensor] | None = None,
-    exact: bool = False,
-    tol: float = 0.1,
-    normalize: bool = True,
-) -> tuple[Tensor, DualSolution]:
-    """The dual's value, as a scalar whose gradient is the Δ of Eq. 8; and the dual's solution.
-
-    `model(views)`, or `forward(model, views)`, gives the embeddings [m, d]. `triplets` may be a
-    function that mines them from the detached embeddings; for mined ones, C is raised as far as
-    feasibility needs. The dual is solved from products with K until ‖Δ − Δ*‖ ≤ tol × ‖Δ‖ is
-    certain, or, if `exact`, from per-triplet gradients.
-    """
-    _require(0 < tol < math.inf, f"tol is {tol}, but must be positive")
-    _require(C > 0, f"C is {C}, which is infeasible; it must be positive")
-    for name, value in (("eta", eta), ("ridge", ridge)):
-        _require(0 <= value < math.inf, f"{name} is {value}, but must be finite and not negative")
-    if not (mined := callable(triplets) or _is_columns(triplets)):  # before the model is touched
-        sizes = Counter((_as_rows(triplets)[:, 0] * bool(per_anchor)).tolist()).values()
-        _require_feasible(min(sizes), C, 1 / len(sizes))
-
-    def embed(views: Any) -> Tensor:
-        return _as_embeddings(forward(model, views) if forward else model(views), normalize)
-
-    inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled() or eta > 0
-    torch.clear_autocast_cache()  # K needs gradients, and a cast made under `no_grad` has none
-    with _ONE_THREAD, torch.inference_mode(False), torch.set_grad_enabled(gradients):
-        views = _copied(views) if inference else views  # autograd refuses inference tensors
-        first = _Pass(model, embed, views) if eta else None
-        z = first.z if first else embed(views)
-        found = triplets(z.detach()) if callable(triplets) else triplets
-        f = _values(z, rows := _as_rows(found, len(z), mined).to(z.device))
-        solution = DualSolution(f.detach(), f.detach(), 0.0, math.nan, 0.0, "closed-form", 0.0)
-        if len(on_host := rows.numpy(force=True)):
-            dual = _Dual(f, on_host[:, 0] * bool(per_anchor), C, eta, ridge)
-            K = Kernel(first, f, rows) if first else None
-            solution = _solve_svm(dual, on_host, K, exact, tol)
-    solution = replace(solution, alpha=solution.alpha.to(f), f=f.detach())
-    return (solution.alpha * (f - solution.f)).sum() + solution.value, solution
-
-
-def svm_backward(
-    model: nn.Module, views: Any, triplets: Any, C: float, *, scale: float = 1.0, **options: Any
-) -> DualSolution:
-    """`svm_loss` with its options, and then the backward pass: add scale × Δ to `.grad`."""
-    _require(math.isfinite(scale), f"scale is {scale}, but must be finite")
-    with torch.enable_grad():
-        loss, solution = svm_loss(model, views, triplets, C, **options)
-        _require(loss.requires_grad, "there is no gradient; is the model frozen, or in inference?")
-        with torch.autocast(loss.device.type, enabled=False):
-            (scale * loss).backward()
-    return solution
-
-
-def label_triplets(labels: Tensor, n: int | None = None) -> tuple[Tensor, ...]:
-    """As a miner's columns, at most n triplets whose negative alone has another label."""
-    _require(n is None or n >= 1, f"n is {n!r}; use 1 or more, or None for all")
-    labels = torch.as_tensor(labels)
-    _require(labels.ndim == 1, f"labels must have shape [m], not {list(labels.shape)}")
-    same = labels[:, None] == labels
-    anchor, positive = same.clone().fill_diagonal_(False).nonzero().T
-    pair, negative = (~same[anchor]).nonzero().T
-    drawn = slice(None) if n is None else torch.randperm(len(pair), device=pair.device)[:n]
-    return anchor[pair[drawn]], positive[pair[drawn]], negative[drawn]
-
-
-# ==================================================================================================
-# PART III. THE EXPERIMENT
+# PART II. THE EXPERIMENT
 
 # Settings (Section 4.2) ---------------------------------------------------------------------------
 
 PathLike = str | os.PathLike[str]
-LOSSES = tuple(_TABLE)
+LOSSES = (*_TABLE, "sparsemax")
 SVMS = ("svm", "anchor-svm")
 METHODS = (*SVMS, *LOSSES, "uniform", "hardest", "none")
+OURS = ("anchor-svm", "sparsemax")  # these two need Appendix A
 CHANNELS = {  # mean and standard deviation of red, green and blue
     "cifar10": ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)),
     "stl10": ((0.4406, 0.4273, 0.3858), (0.2312, 0.2265, 0.2237)),
     "shapes": ((0.5, 0.5, 0.5), (0.25, 0.25, 0.25)),
     "custom": ((0.5, 0.5, 0.5), (0.25, 0.25, 0.25)),
 }
-# The defaults that depend on other settings. The last entry whose words all apply to a run wins:
-# its method and data set; `data` and `quick` if they are given; `loss`, and `ours` for our methods.
+# The defaults that depend on other settings. The last entry whose words all describe a run wins.
+# `Config._words` lists the words.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "dataset": {"": "cifar10", "quick": "shapes", "data": "custom"},
     "triplets": {"": 100, "quick": 20, "loss": "all", "ours": "all"},
-    "size": {"": 32, "stl10": 64},
+    "size": {"": 32, "stl10": 64, "small": 32},
     "fraction": {"": 1.0, "cifar10": 0.25},
-    "width": {"": 64, "quick": 8},
-    "stem_stride": {"": 1, "quick": 2},
+    "width": {"": 64, "small": 16, "quick": 8},
+    "stem_stride": {"": 1, "small": 2, "quick": 2},
     "epochs": {"": 50, "quick": 2},
     "batch_size": {"": 64, "quick": 16},
     "lr": {"": 0.0075, "infonce": 0.5, "ours": 0.4, "quick": 0.02, "quick ours": 0.3},
     "schedule": {"": "fixed", "infonce": "cosine", "ours": "cosine", "quick": "cosine"},
     "eta": {"": 1.0, "anchor-svm": 0.3},
     "ridge": {"": 0.0, "ours": 0.0125},
+    # A ridge makes the certificate tight, so there 0.3 would admit an error as large as K's effect.
+    "tol": {"": 0.1, "small": 0.3, "small ridged": 0.1},
     "eps": {"": 0.0} | DEFAULT_EPS,
     "probe": {"": "cached", "cifar10": "augmented", "stl10": "augmented", "quick": "cached"},
 }
+INCIDENTAL = ("data", "device", "out", "resume", "small", "quick")  # these decide no result
 
 
 def _flag(default: Any, text: str, valid: str | tuple[str, ...] = "") -> Any:
     """A field of Config. `valid` lists its choices, or gives its range as in "(0, 1]"."""
     return field(default=default, metadata={"help": text, "valid": valid})
-
-
-def _within(value: float, interval: str) -> bool:
-    low, high = map(float, interval[1:-1].split(","))
-    closed = (interval[0] == "[" and value == low) or (interval[-1] == "]" and value == high)
-    return low < value < high or closed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -1188,55 +803,78 @@ class Config:
     eta: float = _flag(None, "weight of the SVM's kernel", "[0, inf)")
     ridge: float = _flag(None, "mean slack, for the SVMs and sparsemax", "[0, inf)")
     exact: bool = _flag(False, "solve the SVM the paper's way: per-triplet gradients and CVXOPT")
-    tol: float = _flag(0.1, "bound on the fast SVM step's relative error", "(0, inf)")
+    tol: float = _flag(None, "bound on the fast SVM step's relative error", "(0, inf)")
     tau: float = _flag(0.07, "temperature of infonce, dcl and soft-triplet", "(0, inf)")
     eps: float = _flag(None, "Table 1's epsilon", "[0, inf)")
     c: float = _flag(4.0, "slope of modified-triplet's sigmoid", "(0, inf)")
     probe: str = _flag(None, "augmented is the paper's", ("augmented", "cached"))
-    probe_epochs: int = _flag(50, "epochs of the linear probe", "[1, inf)")
+    probe_epochs: int = _flag(50, "epochs of the paper's probe", "[1, inf)")
     bfloat16: bool = _flag(False, "pretrain under bfloat16 autocast")
     seed: int = _flag(0, "seed of the weights, views and triplets", "[0, 4294967295]")
     device: str = _flag("auto", "cpu, cuda or cuda:N; auto takes CUDA where there is one")
     out: PathLike | None = _flag(None, "the run's folder (default: under runs/, by its settings)")
-    quick: bool = _flag(False, "a small network for two epochs, by the defaults above")
+    resume: bool = _flag(False, "reuse a stored run, though other code or a function shaped it")
+    small: bool = _flag(False, "a network that a CPU can train, by the defaults above")
+    quick: bool = _flag(False, "a tiny network for two epochs, by the defaults above")
     defaulted: InitVar[Any] = None  # what was filled in, which `dataclasses.replace` passes on
 
     def __post_init__(self, defaulted: dict[str, Any] | None) -> None:
-        ours, filled = self.method in ("anchor-svm", "sparsemax"), {}
-        kinds = {"data": self.data, "quick": self.quick, "loss": self.method in LOSSES}
-        words = {self.method, *(word for word, on in (kinds | {"ours": ours}).items() if on)}
-        for f in fields(self):
-            value, valid = getattr(self, f.name), f.metadata["valid"]
-            choices = DEFAULTS.get(f.name, {"": f.default}).items()
-            default = [x for when, x in choices if {*when.split()} <= {*words, self.dataset}][-1]
-            if value is None or value == (defaulted or {}).get(f.name):
-                stale = f"{f.name} is {value!r}, the default of the Config that this one replaces"
-                _require(value in (None, default), f"{stale}, not {default!r}; build a new Config")
-                value = filled[f.name] = default
-            must = f"--{f.name.replace('_', '-')} is {value!r}, but must be"
-            if isinstance(valid, tuple):
-                _require(value in valid, f"{must} one of {', '.join(valid)}")
-            elif valid:
-                kind, noun = (numbers.Integral, "whole ") if f.type is int else (numbers.Real, "")
-                fits = isinstance(value, kind) and _within(float(value), valid)
-                _require(fits, f"{must} a {noun}number in {valid}")
-            if f.type in (int, float, bool, str):  # plain values, so that checkpoints load safely
-                value = f.type(value)
-            vars(self)[f.name] = os.fspath(value) if isinstance(value, os.PathLike) else value
-        vars(self)["defaulted"] = filled
+        self._fill_in(defaulted or {})
+        self._check_triplets()
+        if self.data == "":
+            raise ValueError("--data is empty; give a folder or archive of images")
 
+    def _fill_in(self, inherited: dict[str, Any]) -> None:
+        """Give each field its default if it needs one, and check its value."""
+        values = vars(self)  # a way to write to a frozen dataclass
+        values["defaulted"] = {}
+        for setting in fields(self):
+            name = setting.name
+            value = values[name]
+            if value is None or value == inherited.get(name):
+                default = self._default(setting)
+                if value is not None and value != default:
+                    raise ValueError(
+                        f"{name} is {value!r}, the default of the Config that this one replaces, "
+                        f"not {default!r}; build a new Config"
+                    )
+                value = default
+                values["defaulted"][name] = default
+            values[name] = _checked(setting, value)
+
+    def _default(self, setting: Field[Any]) -> Any:
+        default = setting.default
+        for words, value in DEFAULTS.get(setting.name, {}).items():
+            if self._words().issuperset(words.split()):
+                default = value
+        return default
+
+    def _words(self) -> set[str]:
+        """The words of `DEFAULTS` that describe this run."""
+        kinds = {
+            "data": self.data,
+            "small": self.small,
+            "quick": self.quick,
+            "loss": self.method in LOSSES,
+            "ours": self.method in OURS,
+            "ridged": self.method in SVMS and self.ridge,
+        }
+        return {self.method, self.dataset} | {word for word, holds in kinds.items() if holds}
+
+    def _check_triplets(self) -> None:
+        most = _count_triplets(self.batch_size)
         if self.triplets != "all":
-            most = _count_triplets(self.batch_size)
-            fits = str(self.triplets).isdecimal() and 1 <= int(self.triplets) <= most
-            must = f"'all' or a number from 1 to {most}, as a batch of {self.batch_size} has"
-            _require(fits, f"--triplets is {self.triplets!r}, but must be {must}")
+            if not (str(self.triplets).isdecimal() and 1 <= int(self.triplets) <= most):
+                raise ValueError(
+                    f"--triplets is {self.triplets!r}, but must be 'all' or a number "
+                    f"from 1 to {most}, as a batch of {self.batch_size} has"
+                )
             vars(self)["triplets"] = int(self.triplets)
-        if self.method == "anchor-svm" and self.triplets != "all":  # an anchor may have just one
-            _require_feasible(1, self.C, 1 / min(self.n, 2 * self.batch_size))
+        if self.method == "anchor-svm" and self.triplets != "all":
+            anchors = min(self.n, 2 * self.batch_size)
+            _require_feasible(1, self.C, 1 / anchors)  # an anchor may have just one triplet
         elif self.method in (*SVMS, "hardest"):
             _require_feasible(self.n, self.C)
-        _require(self.data != "", "--data is empty; give a folder or archive of images")
-        _require(self.data or self.dataset != "custom", "--dataset custom needs --data PATH")
 
     @property
     def n(self) -> int:
@@ -1246,28 +884,74 @@ class Config:
     @property
     def settings(self) -> dict[str, Any]:
         """The fields that decide the result, given the images."""
-        incidental = ("data", "device", "out", "quick")
-        return {name: value for name, value in asdict(self).items() if name not in incidental}
+        return {name: value for name, value in asdict(self).items() if name not in INCIDENTAL}
 
     @property
     def chosen(self) -> dict[str, Any]:
-        """The settings less those at a constant default, so that a new field renames no folder."""
-        constant = vars(Config) | {"eta": 1.0, "ridge": 0.0}
-        return {name: value for name, value in self.settings.items() if value != constant[name]}
+        """The settings that name a folder. Usual values are left out, so new fields rename none."""
+        usual = {setting.name: setting.default for setting in fields(self)}
+        usual |= {name: DEFAULTS[name][""] for name in ("eta", "ridge", "tol")}
+        return {name: value for name, value in self.settings.items() if value != usual[name]}
 
     @property
     def folder(self) -> Path:
-        """Where the run is kept: `out`, or a name that no run with other settings has."""
-        digest = _digest([self.chosen, self.data and os.path.abspath(self.data)])[:8]
-        name = f"{self.dataset}-{self.method}-{self.triplets}-seed{self.seed}-{digest}"
-        return Path(self.out or Path("runs", name)).expanduser()
+        """`out`, or else the first of the default folders for these settings."""
+        if self.out:
+            return Path(self.out).expanduser()
+        mark = digest([self.chosen, None])[:8]  # in this form, it finds every release's folders
+        return Path("runs", f"{self.dataset}-{self.method}-{self.triplets}-seed{self.seed}-{mark}")
+
+    @property
+    def departures(self) -> dict[str, Any]:
+        """The paper's value of each setting in which this run departs from it."""
+        dataset = "stl10" if self.dataset == "stl10" else "cifar10"
+        method = "svm" if self.method in SVMS else self.method
+        paper = Config(method=method, dataset=dataset).settings
+        # The paper varies the triplets itself. Its SVM is exact, and ours departs by its `tol`.
+        for name in ("dataset", "triplets", "seed", "exact", "tol"):
+            del paper[name]
+        departures = {name: value for name, value in paper.items() if value != getattr(self, name)}
+        if self.method in SVMS and self.eta and not self.exact:
+            departures["tol"] = 0
+        return departures
 
 
-def _digest(value: object) -> str:
+def _checked(setting: Field[Any], value: Any) -> Any:
+    """A field's value as a plain Python one, which a checkpoint can hold, if it is valid."""
+    flag = _flag_name(setting)
+    valid = setting.metadata["valid"]
+    if isinstance(valid, tuple):
+        if value not in valid:
+            raise ValueError(f"{flag} is {value!r}, but must be one of {', '.join(valid)}")
+    elif valid:
+        whole = setting.type is int
+        is_number = isinstance(value, numbers.Integral if whole else numbers.Real)
+        if not (is_number and _within(float(value), valid)):
+            noun = "whole number" if whole else "number"
+            raise ValueError(f"{flag} is {value!r}, but must be a {noun} in {valid}")
+    if setting.type in (int, float, bool, str):
+        return setting.type(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _flag_name(setting: Field[Any]) -> str:
+    return "--" + setting.name.replace("_", "-")
+
+
+def _within(value: float, interval: str) -> bool:
+    low, high = map(float, interval[1:-1].split(","))
+    above = value >= low if interval.startswith("[") else value > low
+    below = value <= high if interval.endswith("]") else value < high
+    return above and below
+
+
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 # Views --------------------------------------------------------------------------------------------
+#
+# These are torchvision's transforms, for a whole batch at once and on the training device.
 
 
 def augment(images: Tensor, size: int, strength: float = 1.0) -> Tensor:
@@ -1279,47 +963,63 @@ def augment(images: Tensor, size: int, strength: float = 1.0) -> Tensor:
     boxes = _crop_boxes(images, min_area=0.2**strength)
     flips = torch.rand(len(images), device=images.device) < 0.5 * min(strength, 1)
     x = _resized_crop(images, boxes, flips, size)
-    u = torch.rand(len(x), 10, device=x.device)
-    amounts = (2 * u[:, :4] - 1) * strength * (u[:, 4:5] < 0.8)
-    x = _jitter(x, 1 + 0.4 * amounts[:, :3], 0.1 * amounts[:, 3], order=u[:, 5:9].argsort(1))
-    return torch.where(u[:, 9].view(-1, 1, 1, 1) < 0.2 * strength, _grey(x), x)
+
+    draws = torch.rand(len(x), 10, device=x.device)
+    for_amounts, for_jitter, for_order, for_grey = draws.split([4, 1, 4, 1], 1)
+    amounts = (2 * for_amounts - 1) * strength * (for_jitter < 0.8)
+    factors = 1 + 0.4 * amounts[:, :3]
+    hue = 0.1 * amounts[:, 3]
+    x = _jitter(x, factors, hue, order=for_order.argsort(1))
+
+    greyed = for_grey[..., None, None] < 0.2 * strength
+    return torch.where(greyed, _grey(x), x)
 
 
 def _crop_boxes(images: Tensor, min_area: float) -> Tensor:
     """(top, left, height, width) per square image: the first of ten draws that fits, else all."""
-    side, u = images.shape[-1], torch.rand(3, len(images), 10, device=images.device)
-    area = side**2 * (min_area + (1 - min_area) * u[0])
-    aspect = (4 / 3) ** (2 * u[1] - 1)
+    side = images.shape[-1]
+    for_area, for_aspect, for_corner = torch.rand(3, len(images), 10, device=images.device)
+    area = side**2 * (min_area + (1 - min_area) * for_area)
+    aspect = (4 / 3) ** (2 * for_aspect - 1)
     extents = torch.stack([area / aspect, area * aspect], 2).sqrt().round()  # [N, 10, 2]
-    fits, first = ((extents >= 1) & (extents <= side)).all(2, keepdim=True).byte().max(1, True)
-    extent = torch.where(fits > 0, extents.take_along_dim(first, 1), side)[:, 0]  # [N, 2]
-    return torch.cat([(u[2, :, :2] * (side - extent + 1)).floor(), extent], 1)
+    fits = ((extents >= 1) & (extents <= side)).all(2, keepdim=True)
+    any_fits, first = fits.byte().max(1, keepdim=True)
+    extent = torch.where(any_fits > 0, extents.take_along_dim(first, 1), side)[:, 0]  # [N, 2]
+    corner = (for_corner[:, :2] * (side - extent + 1)).floor()
+    return torch.cat([corner, extent], 1)
 
 
 def _resized_crop(images: Tensor, boxes: Tensor, flips: Tensor, size: int) -> Tensor:
     """Antialiased bilinear resampling of each image's box, as one matrix per axis; then a flip."""
-    start, extent = boxes[:, :2, None, None], boxes[:, 2:, None, None]  # [N, 2, 1, 1]
+    start = boxes[:, :2, None, None]  # [N, 2, 1, 1]
+    extent = boxes[:, 2:, None, None]
+    # The centres of the old pixels and of the new ones, measured from the box's edge.
     source = torch.arange(images.shape[-1], device=images.device) + 0.5 - start
     target = (torch.arange(size, device=images.device)[:, None] + 0.5) * extent / size
-    weights = (1 - (source - target).abs() / (extent / size).clamp(min=1)).clamp(min=0)
+    reach = (extent / size).clamp(min=1)  # a filter that widens as the box shrinks does not alias
+    weights = (1 - (source - target).abs() / reach).clamp(min=0)
     weights = weights * ((source > 0) & (source < extent))  # [N, 2, size, S]
     weights = weights / weights.sum(3, keepdim=True)
-    x = weights[:, :1] @ (images / 255) @ weights[:, 1:].mT
+    vertical, horizontal = weights.split(1, 1)
+    x = vertical @ (images / 255) @ horizontal.mT
     return torch.where(flips.view(-1, 1, 1, 1), x.flip(3), x)
 
 
 def _jitter(x: Tensor, factors: Tensor, hue: Tensor, order: Tensor) -> Tensor:
-    """Apply brightness, contrast and saturation (`factors`) and hue, in each image's `order`."""
+    """Apply brightness (0), contrast (1), saturation (2) and hue (3), in each image's `order`."""
     hue_slot = order.argmax(1)
 
     def blend(x: Tensor, slot: int, due: Tensor) -> Tensor:
         """The first three all blend x with something: black, its mean grey, or its grey."""
-        op = order[:, slot, None].clamp(max=2)
-        factor = torch.where(due[:, None], factors.gather(1, op), 1)[..., None, None]
-        grey, op = _grey(x), op[..., None, None]
-        other = grey.mean((2, 3), keepdim=True) * (op == 1) + grey * (op == 2)
-        return torch.lerp(other, x, factor).clamp(0, 1)
+        change = order[:, slot, None].clamp(max=2)
+        factor = torch.where(due[:, None], factors.gather(1, change), 1)
+        is_contrast = change[..., None, None] == 1
+        is_saturation = change[..., None, None] == 2
+        grey = _grey(x)
+        other = grey.mean((2, 3), keepdim=True) * is_contrast + grey * is_saturation
+        return torch.lerp(other, x, factor[..., None, None]).clamp(0, 1)
 
+    # The hue is the costly one, so every image takes it together, between its other changes.
     for slot in (0, 1, 2):
         x = blend(x, slot, slot < hue_slot)
     x = _shift_hue(x, hue)
@@ -1329,13 +1029,15 @@ def _jitter(x: Tensor, factors: Tensor, hue: Tensor, order: Tensor) -> Tensor:
 
 
 def _shift_hue(x: Tensor, turns: Tensor) -> Tensor:
-    r, g, b = x.split(1, 1)
+    """To HSV and back, with the hue in sixths of a turn."""
+    red, green, blue = x.split(1, 1)
     value = x.amax(1, keepdim=True)
     chroma = value - x.amin(1, keepdim=True)
-    hue = torch.where(g == value, b - r + 2 * chroma, r - g + 4 * chroma)
-    hue = torch.where(r == value, g - b, hue) / chroma.clamp(min=1e-12)  # in sixths of a turn
-    k = hue + 6 * turns.view(-1, 1, 1, 1) + torch.arange(5, 0, -2, device=x.device)[:, None, None]
-    return value - chroma * (2 - (k % 6 - 2).abs()).clamp(0, 1)
+    hue = torch.where(green == value, blue - red + 2 * chroma, red - green + 4 * chroma)
+    hue = torch.where(red == value, green - blue, hue) / chroma.clamp(min=1e-12)
+    hue = hue + 6 * turns.view(-1, 1, 1, 1)
+    phase = hue + torch.arange(5, 0, -2, device=x.device)[:, None, None]  # one for each channel
+    return value - chroma * (2 - (phase % 6 - 2).abs()).clamp(0, 1)
 
 
 def _grey(x: Tensor) -> Tensor:
@@ -1358,27 +1060,16 @@ class Encoder(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.size, self.centre, width = config.size, config.centre, config.width
-        layers: OrderedDict[str, nn.Module] = OrderedDict(
-            conv1=nn.Conv2d(3, width, 3, config.stem_stride, 1, bias=False),
-            bn1=nn.BatchNorm2d(width),
-            relu=nn.ReLU(inplace=True),
-            layer1=nn.Sequential(BasicBlock(width, width), BasicBlock(width, width)),
+        self.size = config.size
+        self.centre = config.centre
+        self.backbone = _resnet18(config.width, config.stem_stride)
+        features = 8 * config.width
+        self.head = nn.Sequential(
+            nn.Linear(features, features), nn.ReLU(), nn.Linear(features, 128)
         )
-        for stage in (2, 3, 4):
-            narrow, width = width, 2 * width
-            skip = nn.Sequential(nn.Conv2d(narrow, width, 1, 2, bias=False), nn.BatchNorm2d(width))
-            blocks = BasicBlock(narrow, width, 2, skip), BasicBlock(width, width)
-            layers[f"layer{stage}"] = nn.Sequential(*blocks)
-        layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())
-        self.backbone = nn.Sequential(layers)
-        for layer in self.backbone.modules():
-            if isinstance(layer, nn.Conv2d):
-                nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
-        self.head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 128))
-        mean, std = torch.tensor(CHANNELS[config.dataset]).view(2, 3, 1, 1)
-        self.register_buffer("mean", mean.clone())
-        self.register_buffer("std", std.clone())
+        mean, std = CHANNELS[config.dataset]
+        self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(3, 1, 1))
         self.register_buffer("running_centre", torch.zeros(128))
         # Channels-last is faster, but in it the CPU backward of a strided 1×1 convolution corrupts
         # memory when there are only a few channels (seen in torch 2.11 and 2.14).
@@ -1391,17 +1082,41 @@ class Encoder(nn.Module):
 
     def features(self, images: Tensor) -> Tensor:
         """The backbone's output, [N, 8 × width], which the probe sees."""
-        x = ((images / 255 if images.dtype == torch.uint8 else images) - self.mean) / self.std
+        if images.dtype == torch.uint8:
+            images = images / 255
+        x = (images - self.mean) / self.std
         return self.backbone(x.contiguous(memory_format=self.layout))
 
     def forward(self, images: Tensor) -> Tensor:
-        z = self.head(self.features(images)).to(self.mean.dtype)  # out of any half precision
+        z = self.head(self.features(images))
+        z = z.to(self.mean.dtype)  # out of any half precision
         if self.centre and self.training:
             self.running_centre.lerp_(z.detach().mean(0), 0.1)
             z = z - z.mean(0)
         elif self.centre:
             z = z - self.running_centre
         return F.normalize(z, dim=1)
+
+
+def _resnet18(width: int, stem_stride: int) -> nn.Sequential:
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    layers["conv1"] = nn.Conv2d(3, width, 3, stem_stride, padding=1, bias=False)
+    layers["bn1"] = nn.BatchNorm2d(width)
+    layers["relu"] = nn.ReLU(inplace=True)
+    layers["layer1"] = nn.Sequential(BasicBlock(width, width), BasicBlock(width, width))
+    for stage in (2, 3, 4):
+        wider = 2 * width
+        skip = nn.Sequential(nn.Conv2d(width, wider, 1, 2, bias=False), nn.BatchNorm2d(wider))
+        halving = BasicBlock(width, wider, stride=2, downsample=skip)
+        layers[f"layer{stage}"] = nn.Sequential(halving, BasicBlock(wider, wider))
+        width = wider
+    layers["avgpool"] = nn.AdaptiveAvgPool2d(1)
+    layers["flatten"] = nn.Flatten()
+    backbone = nn.Sequential(layers)
+    for layer in backbone.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+    return backbone
 
 
 def new_encoder(config: Config) -> Encoder:
@@ -1413,6 +1128,38 @@ def new_encoder(config: Config) -> Encoder:
 
 # Every method is a rule for α ---------------------------------------------------------------------
 
+
+class Kernel:
+    """Eq. 13's K for one step, as a rule is given it. It costs nothing until it is used."""
+
+    def __init__(self, model: nn.Module, f: Tensor) -> None:
+        self.model = model
+        self.f = f
+
+    def matrix(self) -> Tensor:
+        """All of K in float64, the paper's way: by a backward pass for each triplet."""
+        with torch.enable_grad():
+            weights = _trainable(self.model, self.f, _graph(self.f))
+            return _gram(_jacobian(self.f, weights))
+
+    def __call__(self, v: Tensor) -> Tensor:
+        """Kv, in v's precision."""
+        return (self.matrix() @ v.double()).to(torch.result_type(v, 1.0))
+
+
+class _Pass:
+    """A step's forward pass: its embeddings z, and the kernel of any f that is made from them."""
+
+    def __init__(self, model: nn.Module, embed: Callable[[Any], Tensor], views: Any) -> None:
+        self.model = model
+        self.z = embed(views)
+
+    def kernel(self, f: Tensor, triplets: Tensor) -> Kernel:
+        return Kernel(self.model, f)
+
+
+_new_pass: Callable[..., _Pass] = _Pass  # Seam
+
 Rule = Callable[[Tensor, Tensor, Kernel], Tensor]  # f [n], triplets [n, 3], K -> α [n]
 AddNegatives = Callable[[Encoder, Tensor], Tensor]  # views [2B, ...] -> embeddings [2B, k, d]
 Log = dict[str, Any]  # a step's figures, to which our own rules add
@@ -1420,51 +1167,81 @@ Log = dict[str, Any]  # a step's figures, to which our own rules add
 
 def _loss_rule(config: Config, log: Log, f: Tensor, triplets: Tensor, K: Kernel) -> Tensor:
     """A row of Table 1, scaled as NT-Xent is: the mean over all 2B anchors, over τ."""
-    t = _Terms(config.method, f, triplets[:, 0], config.tau, config.eps, config.c, config.ridge)
-    scale = 1 / (2 * config.batch_size * t.tau)
-    log["loss"] = scale * t.row.loss(t)
-    return scale * t.row.alpha(t)
+    anchors = triplets[:, 0]
+    terms = _Terms(config.method, f, anchors, config.tau, config.eps, config.c, config.ridge)
+    loss, alpha = _TABLE[config.method](terms)
+    scale = 1 / (2 * config.batch_size * terms.tau)
+    log["loss"] = scale * loss
+    return scale * alpha
 
 
 def _svm_rule(config: Config, log: Log, f: Tensor, triplets: Tensor, K: Kernel) -> Tensor:
-    """Eq. 7, or another member of its family."""
-    rows, per_anchor = triplets.numpy(force=True), config.method == "anchor-svm"
-    dual = _Dual(f, rows[:, 0] * per_anchor, config.C, config.eta, config.ridge)
-    svm = _solve_svm(dual, rows, K, config.exact, config.tol)
-    log |= {"loss": svm.value, "support_vectors": svm.support.sum(), "gap": svm.gap}
-    log |= {"products": svm.products, "solver": svm.solver}
-    log["capped"] = (svm.alpha >= dual.feasible.C * (1 - 1e-6)).sum()
-    if config.eta:
-        log["step_norm"] = svm.step_norm
-        log["error_bound"] = math.sqrt(svm.gap / config.eta) / (svm.step_norm or 1.0)
-    return svm.alpha.to(f)
+    """Eq. 7, the paper's way."""
+    if not _is_eq7(config):
+        raise ValueError("--eta and --ridge need the appendix of this file")
+    solution = solve_dual(K.matrix(), f, config.C)
+    log |= _svm_log(solution, config.C, eta=1)
+    return solution.alpha.to(f)
+
+
+def _is_eq7(config: Config) -> bool:
+    return config.method == "svm" and config.eta == 1 and config.ridge == 0
+
+
+def _svm_log(solution: DualSolution, C: float, eta: float) -> Log:
+    log = {
+        "loss": solution.value,
+        "support_vectors": solution.support.sum(),
+        "capped": (solution.alpha >= C * (1 - 1e-6)).sum(),
+        "gap": solution.gap,
+        "products": solution.products,
+        "rough_products": solution.rough_products,
+        "solver": solution.solver,
+    }
+    if eta:
+        log["step_norm"] = solution.step_norm
+        error = math.sqrt(max(solution.gap, 0) / eta)  # the certificate's bound on ‖Δ − Δ*‖
+        log["error_bound"] = error / (solution.step_norm or 1.0)
+    return log
 
 
 def _hardest_rule(config: Config, log: Log, f: Tensor, triplets: Tensor, K: Kernel) -> Tensor:
     """Eq. 7 with K = 0: C on each of the largest f, up to a sum of 1."""
-    return (1 - config.C * f.argsort(descending=True).argsort().to(f)).clamp(0, config.C)
+    rank = f.argsort(descending=True).argsort()
+    weight_left = 1 - config.C * rank.to(f)
+    return weight_left.clamp(0, config.C)
 
 
 def _uniform_rule(config: Config, log: Log, f: Tensor, triplets: Tensor, K: Kernel) -> Tensor:
     return torch.full_like(f, 1 / len(f))
 
 
-_RULES = {"hardest": _hardest_rule, "uniform": _uniform_rule}
-_RULES |= dict.fromkeys(SVMS, _svm_rule) | dict.fromkeys(LOSSES, _loss_rule)
+_RULES: dict[str, Callable[..., Tensor]] = {  # Seam
+    "svm": _svm_rule,
+    "hardest": _hardest_rule,
+    "uniform": _uniform_rule,
+    **dict.fromkeys(_TABLE, _loss_rule),
+}
 
 
 def _users_rule(rule: Rule, f: Tensor, triplets: Tensor, K: Kernel) -> Tensor:
-    _to_host(f, "f")  # a run that has diverged is not the rule's fault
-    alpha, returned = rule(f.clone(), triplets.clone(), K), f"the rule {_name(rule)!r} returned"
+    """Call a rule on copies of its arguments, and check its answer."""
+    _to_host(f, "f")  # raises if the run has diverged, which is not the rule's fault
+    alpha = rule(f.clone(), triplets.clone(), K)
     shape = list(alpha.shape) if isinstance(alpha, Tensor) else type(alpha).__name__
-    _require(shape == [len(f)], f"{returned} {shape}; α must be a tensor of shape {[len(f)]}")
+    if shape != [len(f)]:
+        raise ValueError(
+            f"the rule {_name(rule)!r} returned {shape}; α must be a tensor of shape {[len(f)]}"
+        )
     alpha = alpha.detach().to(f)
-    _require(alpha.isfinite().all(), f"{returned} values that are not finite; α must be")
+    if not alpha.isfinite().all():
+        raise ValueError(f"the rule {_name(rule)!r} returned values that are not finite; α must be")
     return alpha
 
 
 def _name(function: Any) -> str:
-    function = function.func if isinstance(function, partial) else function
+    if isinstance(function, partial):
+        function = function.func
     return getattr(function, "__name__", type(function).__name__)
 
 
@@ -1481,23 +1258,44 @@ def train_step(
 ) -> tuple[Tensor, Log]:
     """Add Σ α_i ∇f_i to `.grad`, with α by `rule` or else the method's. Returns α and a log."""
     log: Log = {}
-    rule = partial(_users_rule, rule) if rule else partial(_RULES[config.method], config, log)
-    kind = "cuda" if views.is_cuda else "cpu"
-    autocast = torch.autocast(kind, torch.bfloat16, config.bfloat16, cache_enabled=False)
-    first = _Pass(encoder, autocast(encoder), views, stateless=True)
-    f = _values(z := first.z, triplets)
-    if add_negatives:  # constants, each set against its own anchor alone
-        extra = autocast(add_negatives)(encoder, views).detach() - z.roll(len(z) // 2, 0)[:, None]
-        f = torch.cat([f, (extra * z[:, None]).sum(2).T.flatten()])
-        own = torch.arange(len(z), device=z.device).repeat(extra.shape[1])
-        triplets = torch.cat([triplets, own[:, None].expand(-1, 3)])
-    alpha = rule(f.detach(), triplets, Kernel(first, f, triplets))
-    del first  # so that the backward pass frees what a replay would need
+    if rule:
+        rule = partial(_users_rule, rule)
+    elif config.method in _RULES:
+        rule = partial(_RULES[config.method], config, log)
+    else:
+        raise ValueError(f"this file has no rule for --method {config.method}; choose another")
+    device_type = "cuda" if views.is_cuda else "cpu"
+    autocast = torch.autocast(device_type, torch.bfloat16, config.bfloat16, cache_enabled=False)
+
+    forward = _new_pass(encoder, autocast(encoder), views)
+    z = forward.z
+    f = _values(z, triplets)
+    if add_negatives:
+        negatives = autocast(add_negatives)(encoder, views)
+        f, triplets = _with_negatives(f, triplets, z, negatives.detach())
+    alpha = rule(f.detach(), triplets, forward.kernel(f, triplets))
+    del forward  # so that the backward pass can free each layer's activations
     f.backward(alpha)
-    # The spread is the embeddings' RMS distance from their mean: 1 at best, and 0 after a collapse.
-    f, spread = f.detach(), z.detach().var(0, correction=0).sum().sqrt()
-    figures = {"loss": alpha @ f, "mean_f": f.mean(), "spread": spread}
-    return alpha, figures | {"dimensions": dimensions(z.detach())} | log
+
+    f = f.detach()
+    figures = {
+        "loss": alpha @ f,
+        "mean_f": f.mean(),
+        "spread": z.detach().var(0, correction=0).sum().sqrt(),  # 1 at best, 0 after a collapse
+        "dimensions": dimensions(z.detach()),
+    }
+    return alpha, figures | log
+
+
+def _with_negatives(
+    f: Tensor, triplets: Tensor, z: Tensor, negatives: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Append a triplet for each extra negative [2B, k, d], against its own anchor alone."""
+    positives = z.roll(len(z) // 2, 0)
+    extra_f = ((negatives - positives[:, None]) * z[:, None]).sum(2)  # f, for unit vectors
+    anchors = torch.arange(len(z), device=z.device).repeat(negatives.shape[1])
+    extra_triplets = anchors[:, None].expand(-1, 3)  # a loss reads only the first column
+    return torch.cat([f, extra_f.T.flatten()]), torch.cat([triplets, extra_triplets])
 
 
 def dimensions(z: Tensor) -> Tensor:
@@ -1512,27 +1310,32 @@ def training_steps(
     images: Tensor,
     config: Config,
     optimiser: torch.optim.Optimizer | None = None,
-    first_step: int = 0,
+    steps_done: int = 0,
+    random_state: Any = None,
     **hooks: Any,
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, Log]]:
-    """Take the steps of a run one by one, and yield each one's views, triplets, α and log."""
-    B, n = config.batch_size, None if config.triplets == "all" else config.n
-    subset = subsets(len(images), config)[0].to(images.device)
-    optimiser = optimiser or _sgd(encoder, config)
-    steps = len(subset) // B
-    first_epoch, skipped = divmod(first_step, steps)
+    """Take the steps of a run one by one, and yield each one's views, triplets, α and log.
+
+    To carry on within an epoch, give the `random_state` that the last step left.
+    """
+    device = images.device
+    optimiser = optimiser or new_optimiser(encoder, config)
+    subset = subsets(len(images), config)[0].to(device)
+    n = None if config.triplets == "all" else config.n
+    steps = steps_per_epoch(len(images), config)
+    first_epoch, first_step = divmod(steps_done, steps)
+
     for epoch in range(first_epoch, config.epochs):
-        random_state = _random_state(images.device)
-        _reseed(images.device, config.seed, 1, epoch)
+        _reseed(device, config.seed, 1, epoch)
         optimiser.param_groups[0]["lr"] = _learning_rate(config, epoch)
-        order = subset[torch.randperm(len(subset), device=images.device)]
-        batches = order.split(B)[:steps]
-        if epoch == first_epoch and skipped:  # the caller has restored the generators
-            _set_random_state(images.device, random_state)
-            batches = batches[skipped:]
+        order = subset[torch.randperm(len(subset), device=device)]
+        batches = order.split(config.batch_size)[:steps]
+        if epoch == first_epoch and first_step > 0:
+            batches = batches[first_step:]
+            _set_random_state(device, random_state)
         for batch in batches:
             views = augment(images[batch.repeat(2)], config.size, config.strength)
-            triplets = sample_triplets(B, n, device=images.device)
+            triplets = sample_triplets(config.batch_size, n, device=device)
             optimiser.zero_grad()
             alpha, log = train_step(encoder.train(), views, triplets, config, **hooks)
             optimiser.step()
@@ -1540,20 +1343,30 @@ def training_steps(
 
 
 def subsets(count: int, config: Config) -> tuple[Tensor, Tensor]:
-    """The training images to pretrain on, and those held out. Neither depends on the seed."""
+    """Of that many training images, those to pretrain on and those held out, for any seed."""
     order = torch.from_numpy(np.random.RandomState(0).permutation(count))
     kept = count - math.ceil(config.holdout * count)
+    if kept < 2:
+        raise ValueError(f"only {kept} training images are left; add images or lower --holdout")
     pretrain = order[: min(round(config.fraction * count), kept)]
-    _require(kept >= 2, f"only {kept} training images are left; add images or lower --holdout")
-    fills = len(pretrain) >= config.batch_size or config.method == "none"
-    cause = f"{len(pretrain)} pretraining images cannot fill a batch of {config.batch_size}"
-    _require(fills, f"{cause}; lower --batch-size, or add images")
+    if len(pretrain) < config.batch_size and config.method != "none":
+        raise ValueError(
+            f"{len(pretrain)} pretraining images cannot fill a batch of {config.batch_size}; "
+            "lower --batch-size, or add images"
+        )
     return pretrain, order[kept:]
 
 
-def _sgd(encoder: Encoder, config: Config) -> torch.optim.Optimizer:
-    options = {name: getattr(config, name) for name in ("lr", "momentum", "weight_decay")}
-    return torch.optim.SGD(encoder.parameters(), **options)
+def steps_per_epoch(count: int, config: Config) -> int:
+    """For that many training images. A last short batch is dropped."""
+    pretrain, _ = subsets(count, config)
+    return len(pretrain) // config.batch_size
+
+
+def new_optimiser(encoder: nn.Module, config: Config) -> torch.optim.Optimizer:
+    return torch.optim.SGD(
+        encoder.parameters(), config.lr, config.momentum, weight_decay=config.weight_decay
+    )
 
 
 def _learning_rate(config: Config, epoch: int) -> float:
@@ -1588,9 +1401,11 @@ def _set_random_state(device: torch.device, state: dict[str, Tensor]) -> None:
 @contextlib.contextmanager
 def _isolated(device: torch.device) -> Iterator[None]:
     """Turn gradients on and autocast off, and give the caller back its random state."""
-    gpus, autocast = [device] * (device.type == "cuda"), torch.is_autocast_enabled(device.type)
-    try:  # within an autocast block, even a disabled one, casts of the weights would go stale
-        torch.set_autocast_enabled(device.type, False)
+    gpus = [device] if device.type == "cuda" else []
+    autocast = torch.is_autocast_enabled(device.type)
+    # An autocast block would keep stale casts of the weights, even if it were a disabled one.
+    torch.set_autocast_enabled(device.type, False)
+    try:
         with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
             yield
     finally:
@@ -1613,16 +1428,22 @@ class Images:
     train_files: list[str] = field(default_factory=list)  # each row's path in what was loaded
     test_files: list[str] = field(default_factory=list)
 
-    @cached_property
+    @property
     def checksum(self) -> str:
-        digest = hashlib.sha256()
+        """Of the pixels and labels as they are now."""
+        sha = hashlib.sha256()
         for tensor in (self.train, self.test, self.train_labels, self.test_labels):
-            digest.update(tensor.cpu().contiguous().numpy().data)
-        return digest.hexdigest()
+            sha.update(tensor.cpu().contiguous().numpy().data)
+        return sha.hexdigest()
 
     def to(self, device: torch.device | str) -> "Images":
-        held = [getattr(self, f.name) for f in fields(self)]
-        return Images(*[x.to(device) for x in held[:4]], *held[4:])
+        return replace(
+            self,
+            train=self.train.to(device),
+            test=self.test.to(device),
+            train_labels=self.train_labels.to(device),
+            test_labels=self.test_labels.to(device),
+        )
 
 
 def evaluate(
@@ -1636,7 +1457,6 @@ def evaluate(
     device: torch.device | str | None = None,
     seed: int = 0,
     held_out: Tensor | None = None,
-    checkpoint: "_Checkpoint | None" = None,
 ) -> dict[str, float]:
     """The percent `accuracy` of a linear probe on the test images, and `knn_accuracy`.
 
@@ -1644,66 +1464,242 @@ def evaluate(
     module or a module's method, `device` defaults to that module's. `held_out` indexes training
     images, for a `validation_accuracy` by a probe that is fitted on the rest.
     """
-    _require(probe in ("augmented", "cached"), f"probe is {probe!r}; use augmented or cached")
-    _require(min(probe_epochs, batch_size) >= 1, "probe_epochs and batch_size must be 1 or more")
-    _require(len(images.test), "there are no labelled test images; load class folders")
-    owner = getattr(features, "__self__", features)
-    weights = owner.parameters() if isinstance(owner, nn.Module) else iter([])
-    device = torch.device(device or next(weights, images.train).device)
-    size = size or (owner.size if isinstance(owner, Encoder) else images.train.shape[-1])
-    data = images.to(device)
-    labels, everything = data.train_labels, torch.arange(len(data.train), device=device)
-    kind = device.type  # the caller's autocast holds for its features, but not for the probe
+    if probe not in ("augmented", "cached"):
+        raise ValueError(f"probe is {probe!r}; use augmented or cached")
+    if min(probe_epochs, batch_size) < 1:
+        raise ValueError("probe_epochs and batch_size must be 1 or more")
+    frozen = _Frozen(features, images, batch_size, size, device)
+    return _scores(frozen, probe, probe_epochs, seed, held_out, saved={})
 
-    @torch.no_grad()
-    @torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-    def embed(batches: Iterable[Tensor]) -> Tensor:
+
+def knn_accuracy(features: Callable[[Tensor], Tensor], images: Images, **options: Any) -> float:
+    """That one of `evaluate`'s scores, which needs no fit."""
+    frozen = _Frozen(features, images, **options)
+    with frozen.scoring():
+        return _knn_score(frozen)
+
+
+class _Frozen:
+    """A function's features of a data set, computed in batches and without gradients."""
+
+    def __init__(
+        self,
+        features: Callable[[Tensor], Tensor],
+        images: Images,
+        batch_size: int = 128,
+        size: int | None = None,
+        device: torch.device | str | None = None,
+        after_batch: Callable[[], None] = lambda: None,
+    ) -> None:
+        if len(images.test) == 0:
+            raise ValueError("there are no labelled test images; load class folders")
+        self.features = features
+        self.batch_size = batch_size
+        self.after_batch = after_batch
+        self.owner = getattr(features, "__self__", features)
+        weights = self.owner.parameters() if isinstance(self.owner, nn.Module) else iter([])
+        self.device = torch.device(device or next(weights, images.train).device)
+        own_size = self.owner.size if isinstance(self.owner, Encoder) else images.train.shape[-1]
+        self.size = size or own_size
+        self.images = images.to(self.device)
+        # The caller's autocast holds for its features, but not for the probe.
+        kind = self.device.type
+        dtype = torch.get_autocast_dtype(kind)
+        self.autocast = torch.autocast(kind, dtype, torch.is_autocast_enabled(kind))
+
+    @contextlib.contextmanager
+    def scoring(self) -> Iterator[None]:
+        with _isolated(self.device), _eval_mode(self.owner):
+            yield
+
+    def embed(self, batches: Iterable[Tensor]) -> Tensor:
         parts = []
         for batch in batches:
-            parts.append(features(batch))
-            if checkpoint:
-                checkpoint.tick()
-        _require(getattr(parts[0], "ndim", 0) == 2, "features must return one tensor [N, d]")
+            with torch.no_grad(), self.autocast:
+                parts.append(self.features(batch))
+            if getattr(parts[-1], "ndim", 0) != 2:
+                raise ValueError("features must return one tensor [N, d]")
+            self.after_batch()
         return torch.cat(parts).float()
 
-    def whole(x: Tensor) -> Tensor:
-        batches = _progress(x.split(batch_size), "features")
-        return embed(F.interpolate(b / 255, size, mode="bilinear", antialias=True) for b in batches)
+    def whole(self, images: Tensor) -> Tensor:
+        """The features of images that are only resized."""
+        resize = partial(F.interpolate, size=self.size, mode="bilinear", antialias=True)
+        batches = _progress(images.split(self.batch_size), "features")
+        features = self.embed(resize(batch / 255) for batch in batches)
+        if not features.isfinite().all():
+            raise ValueError("the features are not finite; has the model diverged?")
+        return features
 
-    def augmented(index: Tensor) -> Tensor:
-        boxes = _crop_boxes(data.train[:1].expand(len(index), -1, -1, -1), min_area=0.08)
-        flips = torch.rand(len(index), device=device) < 0.5
-        batches = zip(*(x.split(batch_size) for x in (index, boxes, flips)), strict=True)
-        return embed(_resized_crop(data.train[i], box, flip, size) for i, box, flip in batches)
+    def cropped(self, index: Tensor) -> Tensor:
+        """The features of these training images, each with a random crop and flip."""
+        images = self.images.train[index]
+        boxes = _crop_boxes(images, min_area=0.08)
+        flips = torch.rand(len(index), device=self.device) < 0.5
+        batches = torch.arange(len(index), device=self.device).split(self.batch_size)
+        return self.embed(_resized_crop(images[i], boxes[i], flips[i], self.size) for i in batches)
 
-    def classify(fit: Tensor, test: Tensor, probe: str = probe, name: str = "test") -> Tensor:
-        _reseed(device, seed, 2)
-        if probe == "augmented":
-            saved = checkpoint.state["probes"].setdefault(name, {}) if checkpoint else {}
-            return linear_probe(
-                lambda i: augmented(fit[i]), labels[fit], test, 10.0, probe_epochs, saved
-            )
-        std, mean = torch.std_mean(train[fit], 0)
-        std = torch.where(std > 0, std, math.inf)
-        test = test.clamp(*train[fit].aminmax(dim=0))  # or a unit that was silent would decide
-        x = (train[fit] - mean) / std
-        return linear_probe(lambda i: x[i], labels[fit], (test - mean) / std, 0.1, probe_epochs, {})
+    @cached_property
+    def train(self) -> Tensor:
+        return self.whole(self.images.train)
 
-    with _isolated(device), _eval_mode(owner):
-        train, test = whole(data.train), whole(data.test)
-        _require(train.isfinite().all(), "the features are not finite; has the model diverged?")
-        answers = {
-            "accuracy": classify(everything, test) == data.test_labels,
-            "knn_accuracy": _knn(train, labels, test) == data.test_labels,
-        }
-        if probe == "augmented":
-            answers["cached_accuracy"] = classify(everything, test, "cached") == data.test_labels
+    @cached_property
+    def test(self) -> Tensor:
+        return self.whole(self.images.test)
+
+
+def _scores(
+    frozen: _Frozen, probe: str, epochs: int, seed: int, held_out: Any, saved: dict[str, Any]
+) -> dict[str, float]:
+    """`evaluate`'s scores. `saved` keeps the state of each fit of the paper's probe as it goes."""
+    images = frozen.images
+    everything = torch.arange(len(images.train), device=frozen.device)
+
+    def fitted(rows: Tensor, name: str) -> Callable[[Tensor], Tensor]:
+        if probe == "cached":
+            return _cached_probe(frozen.train[rows], images.train_labels[rows])
+        return _papers_probe(frozen, rows, epochs, seed, saved.setdefault(name, {}))
+
+    with frozen.scoring():
+        classifier = fitted(everything, "test")
+        scores = {}
         if held_out is not None and len(held_out):
-            held_out = torch.as_tensor(held_out, device=device)
-            rest = everything[~torch.isin(everything, held_out)]
-            predicted = classify(rest, train[held_out], name="validation")
-            answers["validation_accuracy"] = predicted == labels[held_out]
-    return {name: 100 * int(right.sum()) / len(right) for name, right in answers.items()}
+            held_out = torch.as_tensor(held_out, device=frozen.device)
+            originals = _originals(images.train).to(frozen.device)
+            rest = everything[~torch.isin(originals, originals[held_out])]  # nor any copy of them
+            logits = fitted(rest, "validation")(frozen.train[held_out])
+            scores["validation_accuracy"] = _percent(logits, images.train_labels[held_out])
+        scores["accuracy"] = _percent(classifier(frozen.test), images.test_labels)
+        scores["knn_accuracy"] = _knn_score(frozen)
+        if probe == "augmented":
+            cached = _cached_probe(frozen.train, images.train_labels)
+            scores["cached_accuracy"] = _percent(cached(frozen.test), images.test_labels)
+    return scores
+
+
+def _percent(logits: Tensor, labels: Tensor) -> float:
+    return 100 * int((logits.argmax(1) == labels).sum()) / len(labels)
+
+
+def _originals(images: Tensor) -> Tensor:
+    """For each image, the index of the first one that has the same pixels."""
+    first: dict[bytes, int] = {}
+    marks = (hashlib.sha256(image.tobytes()).digest() for image in images.numpy(force=True))
+    return torch.tensor([first.setdefault(mark, i) for i, mark in enumerate(marks)])
+
+
+def _papers_probe(
+    frozen: _Frozen, rows: Tensor, epochs: int, seed: int, state: dict[str, Any]
+) -> nn.Linear:
+    """A linear layer on the features as they are, fitted at rate 10 to fresh crops."""
+    width = frozen.whole(frozen.images.train[:1]).shape[1]
+    labels = frozen.images.train_labels[rows]
+    _reseed(frozen.device, seed, 2)
+    return linear_probe(lambda i: frozen.cropped(rows[i]), labels, width, 10.0, epochs, state)
+
+
+def linear_probe(
+    batch: Callable[[Tensor], Tensor],
+    labels: Tensor,
+    width: int,
+    lr: float,
+    epochs: int,
+    state: dict[str, Any] | None = None,
+) -> nn.Linear:
+    """Fit a linear classifier by SGD to the features `batch(indices)`, which have that width.
+
+    After each step, `state` holds all that is needed to carry on from there.
+    """
+    device = labels.device
+    linear = nn.Linear(width, int(labels.max()) + 1, device=device)
+    optimiser = torch.optim.SGD(linear.parameters(), lr, momentum=0.9)
+    if state is None:
+        state = {}
+    if state:
+        linear.load_state_dict(state["linear"])
+        optimiser.load_state_dict(state["optimiser"])
+        order = state["order"].to(device)
+        _set_random_state(device, state["random"])
+
+    steps = math.ceil(len(labels) / 512)
+    for number in _progress(range(state.get("steps", 0), epochs * steps), "probe"):
+        epoch, step = divmod(number, steps)
+        if step == 0:
+            order = torch.randperm(len(labels), device=device)
+        drops = (epoch >= 0.6 * epochs) + (epoch >= 0.8 * epochs)
+        optimiser.param_groups[0]["lr"] = lr * 0.1**drops
+        index = order[512 * step : 512 * (step + 1)]
+        loss = F.cross_entropy(linear(batch(index)), labels[index])
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        state.update(
+            steps=number + 1,
+            order=order,
+            random=_random_state(device),
+            linear=linear.state_dict(),
+            optimiser=optimiser.state_dict(),
+        )
+    return linear
+
+
+def _cached_probe(features: Tensor, labels: Tensor) -> Callable[[Tensor], Tensor]:
+    """Logistic regression on standardised features. Unlike the paper's, it ignores their scale."""
+    std, mean = torch.std_mean(features, 0)
+    std = torch.where(std > 0, std, math.inf)
+    low, high = features.aminmax(dim=0)
+    W, b = _logistic_regression((features - mean) / std, labels)
+
+    def logits(x: Tensor) -> Tensor:
+        x = x.clamp(low, high)  # or a unit that was nearly silent in training would decide
+        return ((x - mean) / std) @ W + b
+
+    return logits
+
+
+def _logistic_regression(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The W and b that minimise Σ cross-entropy + ½‖W‖², for centred x, by L-BFGS."""
+    classes = int(labels.max()) + 1
+    # On correlated features L-BFGS would take thousands of steps. So W is sought along x's
+    # principal axes, each scaled by its curvature. That leaves the optimum where it is.
+    _, singular, axes = torch.linalg.svd(torch.linalg.qr(x, "r").R, full_matrices=False)
+    curvature = (singular.square() / classes + 1) / len(x)
+    scale = curvature.rsqrt()[:, None]
+    basis = (scale * axes).T
+    x = x @ basis
+    V = x.new_zeros(x.shape[1], classes, requires_grad=True)
+    b = x.new_zeros(classes, requires_grad=True)
+    optimiser = torch.optim.LBFGS(
+        [V, b], max_iter=1000, tolerance_grad=1e-5, history_size=10, line_search_fn="strong_wolfe"
+    )
+
+    def objective() -> Tensor:
+        optimiser.zero_grad()
+        penalty = 0.5 * (scale * V).square().sum() / len(x)
+        loss = F.cross_entropy(x @ V + b, labels) + penalty
+        loss.backward()
+        return loss.detach()
+
+    optimiser.step(objective)
+    return basis @ V.detach(), b.detach()
+
+
+def _knn_score(frozen: _Frozen) -> float:
+    predicted = _knn(frozen.train, frozen.images.train_labels, frozen.test)
+    return 100 * int((predicted == frozen.images.test_labels).sum()) / len(predicted)
+
+
+def _knn(train: Tensor, labels: Tensor, test: Tensor, k: int = 20) -> Tensor:
+    """Predict by the k nearest in cosine similarity s, each with a vote of exp(s / 0.07)."""
+    train = F.normalize(train)
+    classes = int(labels.max()) + 1
+    predictions = []
+    for chunk in F.normalize(test).split(max(1, 2**25 // len(train))):
+        similarity, nearest = (chunk @ train.T).topk(min(k, len(train)))
+        votes = similarity.new_zeros(len(chunk), classes)
+        votes.scatter_add_(1, labels[nearest], (similarity / 0.07).exp())
+        predictions.append(votes.argmax(1))
+    return torch.cat(predictions)
 
 
 @contextlib.contextmanager
@@ -1711,7 +1707,7 @@ def _eval_mode(owner: object) -> Iterator[None]:
     """Hold `owner`, and any module that is called meanwhile, in eval mode."""
     modes: dict[nn.Module, bool] = {}
 
-    def hold(module: object, _: object = None) -> None:
+    def hold(module: object, inputs: object = None) -> None:
         if isinstance(module, nn.Module) and module not in modes:
             for part in module.modules():
                 modes.setdefault(part, part.training)
@@ -1726,62 +1722,286 @@ def _eval_mode(owner: object) -> Iterator[None]:
             module.training = training
 
 
-def linear_probe(
-    batch: Callable[[Tensor], Tensor],
-    labels: Tensor,
-    test: Tensor,
-    lr: float,
-    epochs: int,
-    state: dict[str, Any],
-) -> Tensor:
-    """Fit a linear classifier to the features `batch(indices)`, and classify `test`.
-
-    After each step, `state` holds all that is needed to carry on from there.
-    """
-    device = test.device
-    linear = nn.Linear(test.shape[1], int(labels.max()) + 1, device=device)
-    optimiser = torch.optim.SGD(linear.parameters(), lr, momentum=0.9)
-    if state:
-        linear.load_state_dict(state["linear"])
-        optimiser.load_state_dict(state["optimiser"])
-        _set_random_state(device, state["random"])
-        order = state["order"].to(device)
-    steps = math.ceil(len(labels) / 512)
-    for step in _progress(range(state.get("steps", 0), epochs * steps), "probe"):
-        epoch, within = divmod(step, steps)
-        if within == 0:
-            order = torch.randperm(len(labels), device=device)
-        optimiser.param_groups[0]["lr"] = lr * 0.1 ** sum(epoch >= s * epochs for s in (0.6, 0.8))
-        index = order.split(512)[within]
-        optimiser.zero_grad()
-        F.cross_entropy(linear(batch(index)), labels[index]).backward()
-        optimiser.step()
-        state.update(steps=step + 1, order=order, random=_random_state(device))
-        state.update(linear=linear.state_dict(), optimiser=optimiser.state_dict())
-    return linear(test).argmax(1)
-
-
-def _knn(train: Tensor, labels: Tensor, test: Tensor, k: int = 20) -> Tensor:
-    """Predict by the k nearest in cosine similarity s, each with a vote of exp(s / 0.07)."""
-    train, classes, predictions = F.normalize(train), int(labels.max()) + 1, []
-    for chunk in F.normalize(test).split(max(1, 2**25 // len(train))):
-        s, nearest = (chunk @ train.T).topk(min(k, len(train)))
-        votes = s.new_zeros(len(chunk), classes).scatter_add(1, labels[nearest], (s / 0.07).exp())
-        predictions.append(votes.argmax(1))
-    return torch.cat(predictions)
-
-
-def _progress(steps: Iterable[Any], label: str, total: int | None = None) -> Iterable[Any]:
-    return tqdm(steps, label, total, leave=False, disable=None)  # on a terminal only
+def _progress(steps: Iterable[Any], label: str) -> Iterable[Any]:
+    return tqdm(steps, label, leave=False, disable=None)  # on a terminal only
 
 
 # ==================================================================================================
-# PART IV. FILES AND THE COMMAND LINE
+# PART III. RUNNING IT
 
-# Messages and stored files ------------------------------------------------------------------------
+# The data sets ------------------------------------------------------------------------------------
 
-FORMAT_VERSION = 2  # of checkpoint.pt, encoder.pt and result.json
-RUN_FILES = ("result.json", "encoder.pt", "checkpoint.pt")
+OFFICIAL = {"cifar10": torchvision.datasets.CIFAR10, "stl10": torchvision.datasets.STL10}
+STL10_FILES = ("train_X.bin", "train_y.bin", "test_X.bin", "test_y.bin")
+STL10_CLASSES = "airplane bird car cat deer dog horse monkey ship truck"
+
+
+def load_dataset(config: Config) -> Images:
+    """The images that a run with these settings uses. An official set is downloaded if need be."""
+    size = config.size
+    if config.dataset == "stl10":
+        size = size * 3 // 2  # its views of 64 px are cut from images of 96
+    if config.data:
+        path = Path(config.data).expanduser()
+        if config.dataset in OFFICIAL:
+            inner = path / OFFICIAL[config.dataset].base_folder  # where torchvision keeps it
+            path = inner if inner.is_dir() else path
+        return _read_images(path, size)
+    if config.dataset == "custom":
+        raise ValueError("--dataset custom needs --data PATH")
+    if config.dataset == "shapes":
+        return shapes(size)
+    return _downloaded(config.dataset, size)
+
+
+def _downloaded(dataset: str, size: int) -> Images:
+    folder = _cache() / OFFICIAL[dataset].base_folder
+    with contextlib.suppress(ValueError, FileNotFoundError):
+        return _read_images(folder, size)
+    with locked(_cache() / f".{dataset}.lock", wait=math.inf):  # jobs may share the cache
+        with contextlib.suppress(ValueError):  # another job may have fetched it meanwhile
+            return _read_images(folder, size)
+        _download(dataset)
+        return _read_images(folder, size)
+
+
+def _download(dataset: str) -> None:
+    source = OFFICIAL[dataset]
+    _say(f"downloading {source.url} to {str(_cache())!r}")
+    usual_timeout = socket.getdefaulttimeout()
+    try:
+        socket.setdefaulttimeout(20)  # torchvision sets none, and tries a download twice
+        torchvision.datasets.utils.download_and_extract_archive(
+            source.url, _cache(), filename=source.filename, md5=source.tgz_md5
+        )
+    except Exception as error:  # from the network, the archive or its checksum
+        raise ValueError(
+            f"the download failed ({type(error).__name__}); "
+            f"fetch {source.url} by hand, and add --dataset {dataset} --data FILE"
+        ) from error
+    finally:
+        socket.setdefaulttimeout(usual_timeout)
+
+
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ocsvm_contrastive")
+
+
+def _read_cifar10(folder: Path, size: int) -> Images:
+    class InAnyFolder(torchvision.datasets.CIFAR10):
+        base_folder = ""
+
+    try:  # torchvision verifies each file before it unpickles any
+        train = InAnyFolder(folder, train=True)
+        test = InAnyFolder(folder, train=False)
+    except RuntimeError as error:
+        raise ValueError(
+            f"CIFAR-10 is missing or damaged; unpack {InAnyFolder.url} again"
+        ) from error
+    return Images(
+        train=_resized(train.data, size),
+        test=_resized(test.data, size),
+        train_labels=torch.tensor(train.targets),
+        test_labels=torch.tensor(test.targets),
+        classes=train.classes,
+    )
+
+
+def _read_stl10(folder: Path, size: int) -> Images:
+    """STL-10's labelled images. The paper uses no others."""
+    for name in STL10_FILES:
+        if not (folder / name).is_file():
+            raise ValueError(f"{name} is missing; unpack {OFFICIAL['stl10'].url} again")
+
+    def read(split: str) -> tuple[Tensor, Tensor]:
+        pixels = np.fromfile(folder / f"{split}_X.bin", np.uint8)
+        labels = np.fromfile(folder / f"{split}_y.bin", np.uint8)
+        expected = 3 * 96 * 96 * len(labels)
+        if len(pixels) != expected or expected == 0:
+            short = f"{split}_y.bin" if len(pixels) > expected else f"{split}_X.bin"
+            raise ValueError(f"{short} is cut short; unpack {OFFICIAL['stl10'].url} again")
+        images = pixels.reshape(-1, 3, 96, 96).transpose(0, 3, 2, 1)  # stored column by column
+        return _resized(images, size), torch.tensor(labels).long() - 1
+
+    train, train_labels = read("train")
+    test, test_labels = read("test")
+    return Images(train, test, train_labels, test_labels, STL10_CLASSES.split())
+
+
+_READERS = {"batches.meta": _read_cifar10} | dict.fromkeys(STL10_FILES, _read_stl10)
+
+
+def _read_official(folder: Path, size: int) -> Images:
+    """The official set whose files are in this folder."""
+    for name, read in _READERS.items():
+        if (folder / name).exists():
+            return read(folder, size)
+    raise ValueError(f"{str(folder)!r} holds neither CIFAR-10 nor STL-10; give one's own folder")
+
+
+_read_images: Callable[[Path, int], Images] = _read_official  # Seam
+
+
+def _resized(images: NDArray[np.uint8], size: int) -> Tensor:
+    """[N, height, width, 3] -> [N, 3, size, size]"""
+    pixels = _allocate(len(images), size)
+    for i, image in enumerate(images):
+        pixels[i] = _square(Image.fromarray(image), size)
+    return torch.from_numpy(pixels)
+
+
+def _square(image: Image.Image, size: int) -> NDArray[np.uint8]:
+    return np.asarray(ImageOps.fit(image, (size, size))).transpose(2, 0, 1)
+
+
+def _allocate(count: int, size: int) -> NDArray[np.uint8]:
+    if count * 3 * size**2 > MAX_BYTES:
+        raise ValueError(
+            f"{count} images of {size} px exceed the memory limit of {MAX_BYTES >> 30} GiB; "
+            "lower --size or use fewer images"
+        )
+    return np.empty((count, 3, size, size), np.uint8)
+
+
+def shapes(size: int, train: int = 2048, test: int = 1024) -> Images:
+    """Noisy wallpapers of one of four shapes, at a random scale, offset, angle and brightness."""
+    classes = ["disc", "cross", "bar", "post"]
+    generator = np.random.RandomState(0)
+    pixels = _allocate(train + test, size)
+    y, x = np.mgrid[:size, :size] / size
+    for i in range(len(pixels)):
+        tiles = generator.uniform(3, 4)
+        angle = generator.uniform(-0.2, 0.2)
+        shift_u, shift_v = generator.uniform(0, 1, size=2)
+        light = generator.uniform(0.1, 0.5)
+        # (u, v) is each pixel's distance from the centre of its tile.
+        u = np.abs((tiles * (x * np.cos(angle) - y * np.sin(angle)) + shift_u) % 1 - 0.5)
+        v = np.abs((tiles * (x * np.sin(angle) + y * np.cos(angle)) + shift_v) % 1 - 0.5)
+        depth = {  # how far a pixel lies inside the shape
+            "disc": 0.3 - np.hypot(u, v),
+            "cross": 0.1 - np.abs(u - v),
+            "bar": 0.15 - v,
+            "post": 0.15 - u,
+        }[classes[i % 4]]
+        ink = (0.5 + depth * size / tiles).clip(0, 1)
+        noise = generator.randn(3, size, size)
+        pixels[i] = 255 * (light + 0.4 * ink + 0.1 * noise).clip(0, 1)
+    images = torch.from_numpy(pixels)
+    labels = torch.arange(len(images)) % 4
+    return Images(images[:train], images[train:], labels[:train], labels[train:], classes)
+
+
+# Stored files -------------------------------------------------------------------------------------
+
+FORMAT_VERSION = 2
+RUN_FILES = ("result.json", "checkpoint.pt", "encoder.pt")
+Stored = dict[str, Any]  # the content of one of those
+
+
+class Busy(ValueError):
+    """Another process holds a lock."""
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait: float = 0) -> Iterator[None]:
+    """Hold a lock among processes, after waiting for it up to that many seconds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path)
+    with contextlib.suppress(filelock.Timeout):
+        lock.acquire(timeout=0)
+    # The system lifts a killed holder's lock. But where it has no `flock`, filelock has by now
+    # fallen back on a plain file, which stays behind and must not be awaited for ever.
+    may_be_stale = isinstance(lock, filelock.SoftFileLock)
+    try:
+        if not lock.is_locked:
+            lock.acquire(timeout=min(wait, 10 if may_be_stale else 1e9))
+    except filelock.Timeout:
+        remedy = f"if none is, remove {str(path)!r}" if may_be_stale else "choose another --out"
+        raise Busy(f"another run is using {str(path.parent)!r}; {remedy}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file atomically: `path` holds the old content or the new, never a part."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(draft, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (OSError, RuntimeError) as error:  # torch wraps a failed write in a RuntimeError
+        raise OSError(
+            f"cannot write {str(path)!r} ({error.__context__ or error}), so it is as it was; "
+            "free some disk space or fix the permissions, and retry"
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _save(path: Path, content: Stored) -> None:
+    content = content | {"format_version": FORMAT_VERSION}
+    with replacing(path) as file:
+        if path.suffix == ".json":
+            file.write(json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
+        else:
+            torch.save(tree_map_only(Tensor, Tensor.cpu, content), file)
+
+
+def _load(path: Path, *keys: str) -> Stored:
+    """Read what `_save` wrote, which must have `keys`, without running any code from the file."""
+    try:
+        if path.suffix == ".json":
+            content = json.loads(path.read_bytes())
+        else:
+            with zipfile.ZipFile(path) as archive:  # torch.load does not check its own checksums
+                if archive.testzip() is not None:
+                    raise ValueError("bad checksum")
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        newer = content["format_version"] > FORMAT_VERSION
+        if not newer and not content.keys() >= set(keys):
+            raise ValueError("incomplete")
+    except Exception as error:  # a damaged file can raise nearly anything
+        _raise_if_from_system(error, path)
+        raise ValueError(
+            f"{str(path)!r} is damaged, or was not written by this program; "
+            "restore it, move it away, or choose another --out"
+        ) from error
+    if newer:
+        raise ValueError(f"{str(path)!r} is from a newer release; upgrade ocsvm_contrastive")
+    return content
+
+
+def _raise_if_from_system(error: BaseException, path: Path) -> None:
+    """A failing disk or a missing permission is no fault of the file's, which may be sound."""
+    from_content = (None, errno.EINVAL, errno.ENOENT)  # as from a bad offset, or a dead link
+    for cause in (error, error.__context__):
+        if isinstance(cause, OSError) and cause.errno not in from_content:
+            raise OSError(cause.errno, cause.strerror, str(path)) from error
+
+
+def stored_run(folder: Path) -> Stored | None:
+    """The run in a folder: its result, or else its checkpoint, or else its encoder."""
+    for name in RUN_FILES:
+        if (folder / name).exists():
+            return _load_run(folder / name)
+    return None
+
+
+def _load_run(path: Path) -> Stored:
+    stored = _load(path, "config", "data_checksum")
+    if stored["format_version"] == 1:
+        # It had one stretch, as far as is known, and was saved only between epochs.
+        known = {key: stored[key] for key in ("versions", "hardware") if key in stored}
+        stored.setdefault("code", {})
+        stored["stretches"] = [{"from_step": 0, "code": None, **known}]
+    return stored
 
 
 def _say(message: str) -> None:
@@ -1793,460 +2013,219 @@ def _quoted(names: Sequence[object], most: int = 5) -> str:
     return ", ".join(repr(str(name)) for name in names[:most]) + more
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write a file atomically: `path` holds the old content or the new, never a part."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+# Which run a folder holds -------------------------------------------------------------------------
+#
+# A run is its settings, its images and the text of this file. Nobody can tell what a function of
+# the user's will do, so a run that one has shaped is reused only when --resume asks for that.
+
+
+def _own_code() -> str | None:
+    """This file's name in git, by which `git log --find-object` finds it. A notebook has none."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch wraps a failed write in a RuntimeError
-        cause = f"cannot write {str(path)!r} ({error.__context__ or error}), so it is as it was"
-        raise OSError(f"{cause}; free some disk space or fix the permissions, and retry") from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        text = Path(inspect.getfile(_own_code)).read_text("utf-8-sig").encode()
+    except OSError:
+        return None
+    return hashlib.sha1(b"blob %d\0" % len(text) + text).hexdigest()[:12]
 
 
-def _save(path: Path, content: dict[str, Any]) -> None:
-    content = content | {"format_version": FORMAT_VERSION}
-    with replacing(path) as file:
-        if path.suffix == ".json":
-            file.write(json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
-        else:
-            torch.save(tree_map_only(Tensor, Tensor.cpu, content), file)
+CODE = _own_code()
 
 
-def _load(path: Path, *keys: str) -> dict[str, Any]:
-    """Read what `_save` wrote, which must have `keys`, without running any code from the file."""
-    try:
-        if path.suffix == ".json":
-            content = json.loads(path.read_bytes())
-        else:
-            with zipfile.ZipFile(path) as archive:  # torch.load does not check its own checksums
-                _require(archive.testzip() is None, "bad checksum")
-            content = torch.load(path, map_location="cpu", weights_only=True)
-        newer = content["format_version"] > FORMAT_VERSION
-        _require(newer or all(key in content for key in keys), "incomplete")
-    except Exception as error:  # a damaged file can raise nearly anything
-        cause = f"{str(path)!r} is damaged, or was not written by this program"
-        raise ValueError(f"{cause}; restore it, move it away, or choose another --out") from error
-    _require(not newer, f"{str(path)!r} is from a newer release; upgrade ocsvm_contrastive")
-    return content
+def identity(run: Stored) -> dict[str, Any]:
+    """What tells one run from another, in a run's files or in a study's record."""
+    settings = {name: value for name, value in run["config"].items() if name not in INCIDENTAL}
+    functions = run.get("code", {})
+    # Format 1 has a digest after each function's name.
+    names = {
+        role: functions[role].split()[0] for role in functions.keys() & {"rule", "add_negatives"}
+    }
+    return settings | names | {"images": run.get("data_checksum", "")[:16]}
 
 
-def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ocsvm_contrastive")
+def made_by_this_file(run: Stored) -> bool:
+    codes = {stretch["code"] for stretch in run.get("stretches", [])}
+    return CODE is not None and codes == {CODE}
 
 
-# Reading images -----------------------------------------------------------------------------------
-
-IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
-IMAGE_SUFFIXES = {  # HEIC cannot be decoded, and is listed so that it is named rather than skipped
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
-    *(".ppm", ".pgm", ".pbm", ".jp2", ".avif", ".heic", ".heif"),
-}
-LITTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")  # name prefixes
-
-Tree = dict[Path, tuple[str, ...]]  # each file, with the folders above it, outermost first
-
-
-def load_images(path: PathLike, size: int = 32) -> Images:
-    """Read an image, or a folder, zip or tar of them, as squares of `size` px. Cached on disk."""
-    path, given = Path(path).expanduser().resolve(), str(path)
-    _require(path.exists(), f"{given!r} does not exist; give a folder or archive of images")
-    _require(isinstance(size, int) and size > 0, f"size is {size!r}, not a number of pixels")
-    files: Tree = _walk(path) if path.is_dir() else {path: ()}
-    stats = {str(file): file.stat() if file.exists() else file.lstat() for file in files}
-    stamp = _digest([_SOURCE, [(k, s.st_size, s.st_mtime, s.st_ctime) for k, s in stats.items()]])
-    cached = _cache() / f"images-{_digest([str(path), size])[:16]}.pt"
-    images = None
-    with contextlib.suppress(ValueError):  # a missing or damaged entry is made again
-        entry = _load(cached, "stamp", "images")
-        images = Images(**entry["images"]) if entry["stamp"] == stamp else None
-    if images is None:
-        _say(f"reading {str(path)!r}")
-        with tempfile.TemporaryDirectory() as scratch:
-            root, notes = path if path.is_dir() else path.parent, []
-            if path.is_file() and path.suffix.lower() not in IMAGE_SUFFIXES:
-                notes = _unpack(path, root := Path(scratch))
-                files = _walk(root)
-            images = _read_tree(files, root, size)
-        images.notes.extend(notes)
-        with contextlib.suppress(OSError):  # the cache only saves time
-            _save(cached, {"stamp": stamp, "images": vars(images)})
-    for note in images.notes:
-        _say(f"note: {note}")
-    return images
+def _conflict(stored: Stored, wanted: Stored) -> str | None:
+    """Why the stored run is neither the wanted one nor the start of it."""
+    theirs = identity(stored | {"config": Config(**stored["config"]).settings})
+    ours = identity(wanted)
+    theirs["classes"] = stored.get("classes", wanted["classes"])
+    ours["classes"] = wanted["classes"]
+    changed = [name for name in ours | theirs if theirs.get(name) != ours.get(name)]
+    if changed == ["epochs"]:
+        if ours["schedule"] != "fixed":
+            return f"of {theirs['epochs']} epochs, a length that its cosine fixes"
+        if len(stored.get("history", [])) + bool(stored.get("logs")) > ours["epochs"]:
+            return "that has trained for longer"
+        return "that after_step ended early" if _ended_early(stored) else None
+    changes = ", ".join(f"{name} was {theirs.get(name)}, not {ours.get(name)}" for name in changed)
+    return f"with other settings or images ({changes})" if changed else None
 
 
-def _walk(folder: Path, above: tuple[str, ...] = (), seen: tuple[Path, ...] = ()) -> Tree:
-    """Every file under `folder` but litter and our own output, in one order on any file system."""
-    tree: Tree = {}
-    if (real := folder.resolve()) not in seen:  # links are followed, but not round a loop
-        entries = [(unicodedata.normalize("NFC", entry.name), entry) for entry in folder.iterdir()]
-        for name, entry in sorted(entries):
-            if name.startswith(LITTER) or name in RUN_FILES:
-                continue
-            if not entry.is_dir():
-                tree[entry] = above
-            elif name == "runs" and (real == Path.cwd() or any(entry.rglob("encoder.pt"))):
-                _say(f"note: left out {str(entry)!r}, where runs are kept; rename it if it is data")
-            else:
-                tree |= _walk(entry, (*above, name), (*seen, real))
-    return tree
-
-
-def _unpack(archive: Path, folder: Path) -> list[str]:
-    """Extract files and folders, and nothing else. Returns notes for the user."""
-    room, too_large = shutil.disk_usage(folder).free, f"it would fill the disk of {str(folder)!r}"
-    try:
-        if tarfile.is_tarfile(archive):
-            with tarfile.open(archive) as tar:
-                _require(sum(m.size for m in tar) < room, too_large)
-                tar.extractall(folder, [m for m in tar if m.isfile() or m.isdir()], filter="data")
-                tar.fileobj.seek(tar.offset)  # tarfile takes a cut between files for the end
-                _require(tar.fileobj.read(2**20).startswith(bytes(512)), "it is cut short")
-                odd = [m.name for m in tar if not (m.isfile() or m.isdir())]
-            return [f"left out, as links or devices: {_quoted(odd)}"] if odd else []
-        with zipfile.ZipFile(archive) as zipped:
-            _require(sum(m.file_size for m in zipped.infolist()) < room, too_large)
-            for member in zipped.infolist():
-                with contextlib.suppress(UnicodeError):  # macOS writes UTF-8 undeclared
-                    member.filename = member.filename.encode("cp437").decode()
-                member.filename = member.filename.replace("\\", "/")  # as Windows may write
-                zipped.extract(member, folder)
-        return []
-    except Exception as error:  # each compression library has errors of its own
-        remedy = "give a whole zip or tar, or a folder"
-        raise ValueError(f"cannot unpack {str(archive)!r} ({error}); {remedy}") from error
-
-
-def _read_tree(files: Tree, root: Path, size: int) -> Images:
-    official = {_READERS[file.name]: file.parent for file in files if file.name in _READERS}
-    _require(len(official) < 2, "the folder holds CIFAR-10 and STL-10; choose one with --dataset")
-    for read, folder in official.items():
-        return read(folder, size)
-
-    pictures = {file: up for file, up in files.items() if file.suffix.lower() in IMAGE_SUFFIXES}
-    others = f"only {_quoted([file.name for file in files]) or 'folders'}; unpack any archives, or"
-    _require(pictures, f"found no images, {others} convert to {', '.join(IMAGE_FORMATS)}")
-    train, test, notes = _label(pictures, root.name)
-    if unused := [f.relative_to(root) for f in files if f not in train and f not in test]:
-        notes.append(f"left out, as not images or not in a class of a split: {_quoted(unused)}")
-    classes = sorted(set(train.values()) - {""})
-    unseen = sorted(set(test.values()) - set(classes))
-    remedy = "add or rename them, or give the training folder alone to pretrain on that"
-    _require(not unseen, f"classes with no training images: {_quoted(unseen)}; {remedy}")
-    if untested := sorted(set(classes) - set(test.values())):
-        notes.append(f"classes with no test images: {_quoted(untested)}")
-
-    names = [file.relative_to(root).as_posix() for file in train | test]
-    x, n = torch.from_numpy(_decode_all(root, names, size)), len(train)
-    index = {name: i for i, name in enumerate(classes)}
-    y = torch.tensor([index.get(name, -1) for name in (train | test).values()])
-    return Images(x[:n], x[n:], y[:n], y[n:], classes, notes, names[:n], names[n:])
-
-
-def _decode_all(root: Path, names: list[str], size: int) -> NDArray[np.uint8]:
-    pixels, unreadable, deep, lit = _allocate(len(names), size), [], [], False
-    usual, PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_CHUNK, 2**26  # editors' notes
-    for i, name in enumerate(_progress(names, "decoding")):
-        try:
-            with Image.open(root / name, formats=IMAGE_FORMATS) as image:
-                is_deep = image.mode.startswith("I") or ";16" in str(image.tile)
-                pixels[i] = _square(rgb := _upright_rgb(image, size), size)
-            if is_deep:  # does it use more than 12 bits, a few hot pixels aside?
-                deep.append(name)
-                lit |= (np.asarray(rgb).max(2) > 16).sum() > 1 + rgb.width * rgb.height / 1000
-        except Exception as error:  # each of Pillow's decoders has errors of its own
-            unreadable.append(f"{name}: {error}".replace(f"{root}/", ""))
-    PngImagePlugin.MAX_TEXT_CHUNK = usual
-    _require(not unreadable, f"unreadable images: {_quoted(unreadable)}; convert or remove them")
-    dark = f"the 16-bit images ({_quoted(deep)}) use at most 12 bits, and would be nearly black"
-    _require(lit or not deep, f"{dark}; scale them to their declared bit depth")
-    return pixels
-
-
-def _allocate(count: int, size: int) -> NDArray[np.uint8]:
-    cause = f"{count} images of {size} px exceed the memory limit of {MAX_BYTES >> 30} GiB"
-    _require(count * 3 * size**2 <= MAX_BYTES, f"{cause}; lower --size or use fewer images")
-    return np.empty((count, 3, size, size), np.uint8)
-
-
-def _upright_rgb(image: Image.Image, size: int) -> Image.Image:
-    image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes faster at a reduced scale
-    tags = getattr(image, "tag_v2", {})
-    bits = min(16, *tags.get(ExifTags.Base.BitsPerSample, [16]))
-    planes = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
-    misread = planes and bits > 8 and image.info["compression"] == "raw"
-    _require(not misread, "Pillow misreads an uncompressed 16-bit TIFF with separate planes")
-    image.load()
-    with contextlib.suppress(Exception):  # it turns the pixels first, then may trip on odd tags
-        ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
-        grey = np.asarray(image) / np.float32(1 if image.mode == "F" else 2**bits - 1)
-        _require(grey.min() >= 0 and grey.max() <= 1, "values are neither 16-bit nor in [0, 1]")
-        image = Image.fromarray(np.rint(255 * grey).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def _square(image: Image.Image, size: int) -> NDArray[np.uint8]:
-    return np.asarray(ImageOps.fit(image, (size, size))).transpose(2, 0, 1)
-
-
-# Splits and classes, by the folders' names --------------------------------------------------------
-
-TRAIN_NAMES = ("train", "training")
-TEST_NAMES = ("test", "testing", "val", "valid", "validation", "eval", "dev", "holdout")
-FILLER = "(?:sets?|data|images?|imgs?|pics|photos|split)"  # as in training_set
-
-
-def _label(tree: Tree, root: str) -> tuple[dict[Path, str], dict[Path, str], list[str]]:
-    """The class of each training and test image ("" without labels), and notes for the user."""
-    training, tests = _splits(tree) or (tree, [])
-    train = _folder_names(training, depth := _wrappers(training))
-    if 2 * len(train) <= len(training):
-        return dict.fromkeys(training, ""), {}, ["no class folders: there will be no probe"]
-    if training is tree and not _split_names([root, *tree[min(train)][:depth]], TRAIN_NAMES):
-        nested = sorted({name for file, name in train.items() if len(tree[file]) > depth + 1})
-        cause = f"the folders {_quoted(nested)} hold further folders, so the classes are unclear"
-        _require(not nested, f"{cause}; move the classes under train/, or give the inner folder")
-    classes = set(train.values())
-    for part in tests:  # its classes are at the first depth that has any of the training set's
-        levels = [_folder_names(part, level) for level in range(max(map(len, part.values())))]
-        known = [names for names in levels if classes & set(names.values())]
-        if found := known or [names for names in levels if len(set(names.values())) > 1]:
-            return train, found[0], []
-
-    members: dict[str, list[Path]] = {}
-    for file, name in train.items():
-        members.setdefault(name, []).append(file)
-    random, test = np.random.RandomState(0), {}
-    for group in members.values():
-        for i in sorted(random.permutation(len(group))[: (len(group) + 3) // 5]):
-            test[group[i]] = train.pop(group[i])
-    return train, test, ["no labelled test split: a fixed 20% of each class is the test set"]
-
-
-def _splits(tree: Tree) -> tuple[Tree, list[Tree]] | None:
-    """The training split and the test splits, from the best down, if the folders are named so."""
-    depth = _wrappers(tree)
-    parts: dict[str, Tree] = {}
-    for file, name in _folder_names(tree, depth).items():
-        parts.setdefault(name, {})[file] = tree[file][depth + 1 :]
-    for name, rest in _split_names(parts, TRAIN_NAMES).items():
-        tests = [k for k, other in _split_names(parts, TEST_NAMES).items() if other == rest]
-        same = [k for k in parts if k == name or k.casefold() in TRAIN_NAMES]
-        alone = all(k in same + tests or "label" in k.casefold() for k in parts)  # "unlabelled"
-        # "train" is also a class, so it takes two of these three signs.
-        if sum([bool(tests), alone, any(parts[name].values())]) >= 2:
-            return {f: parts[k][f] for k in same for f in parts[k]}, [parts[k] for k in tests]
+def _doubt(stored: Stored, wanted: Stored, has_hook: bool) -> str | None:
+    """Why a stored run with the right settings and images may yet not be the one that is meant."""
+    if not made_by_this_file(stored):
+        return "that other code made"
+    if wanted["code"] or stored.get("steered") or _ended_early(stored):
+        return "that a function of yours shaped"
+    if has_hook and _finished(stored, wanted):
+        return "that has no steps left for after_step"
     return None
 
 
-def _split_names(folders: Iterable[str], words: Sequence[str]) -> dict[str, str]:
-    """The folders that one of `words` names, the likeliest first, each with its name's rest."""
-    word, found = f"(?:^| ){FILLER}?({'|'.join(words)}){FILLER}*(?= |$)", []
-    for folder in folders:
-        spaced = re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", " ", folder).casefold()
-        if match := re.search(word, spaced):
-            rest = re.sub(rf"{word}|\b{FILLER}+\b| ", "", spaced)
-            found.append((rest, folder.casefold() != match[1], words.index(match[1]), folder))
-    return {folder: rest for rest, *_, folder in sorted(found)}
+def _ended_early(stored: Stored) -> bool:
+    return bool(stored.get("stopped") or stored.get("stopped_early"))
 
 
-def _folder_names(tree: Tree, level: int) -> dict[Path, str]:
-    return {file: up[level] for file, up in tree.items() if len(up) > level}
+def _finished(stored: Stored, wanted: Stored) -> bool:
+    return "accuracy" in stored and stored["config"]["epochs"] == wanted["config"]["epochs"]
 
 
-def _wrappers(tree: Tree, level: int = 0) -> int:
-    """How many folders wrap the images, leaving aside stray ones such as a preview."""
-    names = _folder_names(tree, level).values()
-    wraps = len(set(names)) == 1 and 2 * len(names) > len(tree)
-    return _wrappers(tree, level + 1) if wraps else level
+def _default_folder(config: Config, wanted: Stored, has_hook: bool) -> Path:
+    """The latest folder whose run can be reused, or else a new one: name, name-2, name-3..."""
+    first = config.folder
+    folders = {1: first}
+    for folder in first.parent.glob(f"{first.name}-*"):
+        suffix = folder.name.removeprefix(f"{first.name}-")
+        if suffix.isdecimal():
+            folders[int(suffix)] = folder
+    notes = []
+    for _, folder in sorted(folders.items(), reverse=True):
+        stored = stored_run(folder)
+        if stored and not _conflict(stored, wanted):
+            doubt = _doubt(stored, wanted, has_hook)
+            if config.resume or not doubt:
+                return folder
+            notes.append(f"note: {str(folder)!r} holds a run {doubt}; --resume would reuse it")
+    if notes:
+        _say(notes[0])
+    number = max(folders)
+    while True:
+        folder = first.with_name(f"{first.name}-{number}") if number > 1 else first
+        with contextlib.suppress(FileExistsError):  # of two jobs, only one can make it
+            folder.mkdir(parents=True)
+            return folder
+        number += 1
 
 
-# The data sets ------------------------------------------------------------------------------------
-
-OFFICIAL = {"cifar10": torchvision.datasets.CIFAR10, "stl10": torchvision.datasets.STL10}
-STL10_FILES = ("train_X.bin", "train_y.bin", "test_X.bin", "test_y.bin")
-
-
-def _read_cifar10(folder: Path, size: int) -> Images:
-    source = OFFICIAL["cifar10"]
-    try:  # torchvision verifies each file before it unpickles any
-        train, test = (source(folder.parent, split) for split in (True, False))
-    except RuntimeError as error:
-        raise ValueError(f"CIFAR-10 is missing or damaged; unpack {source.url} again") from error
-    return _resized([train.data, test.data], [train.targets, test.targets], train.classes, size)
-
-
-def _read_stl10(folder: Path, size: int) -> Images:
-    """STL-10's labelled images, which are stored column by column. The paper uses no others."""
-    remedy, each = f"unpack {OFFICIAL['stl10'].url} again", 3 * 96 * 96
-    for name in STL10_FILES:
-        _require((folder / name).is_file(), f"{name} is missing; {remedy}")
-    pixels, labels = [], []
-    for split in ("train", "test"):
-        x, y = (np.fromfile(folder / f"{split}_{part}.bin", np.uint8) for part in "Xy")
-        short = f"{split}_{'y' if len(x) > each * len(y) else 'X'}.bin"
-        _require(len(x) == each * len(y) > 0, f"{short} is cut short; {remedy}")
-        pixels.append(x.reshape(-1, 3, 96, 96).transpose(0, 3, 2, 1))
-        labels.append(y - 1)
-    classes = "airplane bird car cat deer dog horse monkey ship truck"
-    return _resized(pixels, labels, classes.split(), size)
+def _reusable_run(config: Config, wanted: Stored, has_hook: bool) -> Stored | None:
+    """The run in the chosen folder, if there is one. One that cannot be reused is refused."""
+    stored = stored_run(config.folder)
+    if stored is None:
+        return None
+    place = repr(str(config.folder))
+    conflict = _conflict(stored, wanted)
+    if conflict:
+        raise ValueError(f"{place} holds a run {conflict}; choose another --out")
+    doubt = _doubt(stored, wanted, has_hook)
+    if doubt and not config.resume:
+        raise ValueError(f"{place} holds a run {doubt}; add --resume, or choose another --out")
+    return stored
 
 
-_READERS = {"batches.meta": _read_cifar10} | dict.fromkeys(STL10_FILES, _read_stl10)
+# Checkpoints --------------------------------------------------------------------------------------
+
+SAVE_EVERY = 300  # seconds
 
 
-def _resized(splits: list[Any], labels: list[Any], classes: list[str], size: int) -> Images:
-    train, test = (_allocate(len(split), size) for split in splits)
-    for pixels, split in zip((train, test), splits, strict=True):
-        for i, image in enumerate(split):
-            pixels[i] = _square(Image.fromarray(image), size)
-    y, test_y = (torch.tensor(split).long() for split in labels)
-    return Images(torch.from_numpy(train), torch.from_numpy(test), y, test_y, classes)
+class Interrupted(KeyboardInterrupt):
+    """A run was asked to stop, and has been saved."""
 
 
-def shapes(size: int, train: int = 2048, test: int = 1024) -> Images:
-    """Noisy wallpapers of one of four shapes, at a random scale, offset, angle and brightness."""
-    random, count = np.random.RandomState(0), train + test
-    pixels, labels = _allocate(count, size), torch.arange(count) % 4
-    y, x = np.mgrid[:size, :size] / size
-    for i in range(count):
-        tiles, angle, du, dv, light = random.uniform([3, -0.2, 0, 0, 0.1], [4, 0.2, 1, 1, 0.5])
-        u = np.abs((tiles * (x * np.cos(angle) - y * np.sin(angle)) + du) % 1 - 0.5)
-        v = np.abs((tiles * (x * np.sin(angle) + y * np.cos(angle)) + dv) % 1 - 0.5)
-        inside = {  # positive within the shape; (u, v) is the offset from the centre of a tile
-            "disc": 0.3 - np.hypot(u, v),
-            "cross": 0.1 - np.abs(u - v),
-            "bar": 0.15 - v,
-            "post": 0.15 - u,
+class _Checkpoint:
+    """All that a run has done. It is saved by the clock, and when the run is asked to stop."""
+
+    def __init__(self, folder: Path, description: Stored, deadline: float) -> None:
+        self.path = folder / "checkpoint.pt"
+        self.deadline = deadline
+        self.signalled = False
+        self.saved_at = time.monotonic()
+        self.state: Stored = {
+            "history": [],  # an entry for each finished epoch
+            "logs": [],  # one for each step of the epoch in hand
+            "epoch_seconds": 0.0,
+            "stopped": False,  # by after_step
+            "steered": False,  # after_step has changed the weights
+            "probes": {},  # the state of each fit of the paper's probe
+            "probe_seconds": 0.0,
+            "stretches": [],  # what made each part of the run
         }
-        ink = (0.5 + [*inside.values()][i % 4] * size / tiles).clip(0, 1)
-        pixels[i] = 255 * (light + 0.4 * ink + 0.1 * random.randn(3, size, size)).clip(0, 1)
-    images = torch.from_numpy(pixels)
-    return Images(images[:train], images[train:], labels[:train], labels[train:], [*inside])
+        if self.path.exists():
+            self.state |= _load_run(self.path)
+        self.state |= description
+
+    @property
+    def steps(self) -> int:
+        return sum(entry["steps"] for entry in self.state["history"]) + len(self.state["logs"])
+
+    @property
+    def train_seconds(self) -> float:
+        finished = sum(entry["seconds"] for entry in self.state["history"])
+        return finished + self.state["epoch_seconds"]
+
+    def begin_stretch(self, maker: dict[str, Any]) -> None:
+        """Note what makes the run from here on, unless that made its last stretch too."""
+        stretches = self.state["stretches"]
+        if stretches and maker.items() <= stretches[-1].items():
+            return
+        probe_steps = sum(probe.get("steps", 0) for probe in self.state["probes"].values())
+        stretches.append({"from_step": self.steps, "from_probe_step": probe_steps, **maker})
+
+    def save(self) -> None:
+        sums = [tensor.sum() for tensor in self.state["encoder"].values()]
+        _to_host(torch.stack(sums), "ω")  # raises, rather than overwrite good weights with NaN
+        self.state["steered"] = bool(self.state["steered"])
+        _save(self.path, self.state)
+        self.saved_at = time.monotonic()
+
+    def between_steps(self) -> None:
+        """Save if that is due, and stop if that was asked for."""
+        now = time.monotonic()
+        stop = self.signalled or now >= self.deadline
+        if stop or now - self.saved_at >= SAVE_EVERY:
+            self.save()
+        if stop:
+            raise Interrupted
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Let Ctrl-C and SIGTERM wait for the step in hand. A handler of the user's is kept."""
+        usual: dict[int, Any] = {
+            signal.SIGINT: signal.default_int_handler,
+            signal.SIGTERM: signal.SIG_DFL,
+        }
+        caught = [number for number in usual if signal.getsignal(number) == usual[number]]
+        if threading.current_thread() is not threading.main_thread():
+            caught = []
+
+        def stop_soon(number: int, frame: object) -> None:
+            self.signalled = True
+            signal.signal(number, usual[number])
+            with contextlib.suppress(OSError):  # `print` is not safe within a handler
+                os.write(2, b"\nsaving after the step in hand; ask again to stop at once\n")
+
+        try:
+            for number in caught:
+                signal.signal(number, stop_soon)
+            yield
+        finally:
+            for number in caught:
+                signal.signal(number, usual[number])
+        if self.signalled:  # it came after the last step, and must still end a sweep
+            raise Interrupted
 
 
-def load_dataset(config: Config) -> Images:
-    """The images that a run with these settings uses. An official set is downloaded if need be."""
-    size = config.size * 3 // 2 if config.dataset == "stl10" else config.size  # 64 is cut from 96
-    if not (source := OFFICIAL.get(config.dataset)):
-        return load_images(config.data, size) if config.data else shapes(size)
-    folder = Path(config.data or _cache(), source.base_folder).expanduser()  # as torchvision has it
-    if config.data:
-        return load_images(folder if folder.is_dir() else config.data, size)
-    with contextlib.suppress(ValueError):
-        return load_images(folder, size)
-    _say(f"downloading {source.url} to {str(_cache())!r}")
-    patience = socket.getdefaulttimeout()
-    try:
-        socket.setdefaulttimeout(20)  # torchvision sets none, and tries a download twice
-        fetch = torchvision.datasets.utils.download_and_extract_archive
-        fetch(source.url, _cache(), filename=source.filename, md5=source.tgz_md5)
-    except Exception as error:  # from the network, the archive or its checksum
-        remedy = f"fetch {source.url} by hand, and add --dataset {config.dataset} --data FILE"
-        raise ValueError(f"the download failed ({type(error).__name__}); {remedy}") from error
-    finally:
-        socket.setdefaulttimeout(patience)
-    return load_images(folder, size)
+# Runs: pretrain, then score -----------------------------------------------------------------------
 
-
-# Which run a folder holds -------------------------------------------------------------------------
-
-_RELEASED = "a304a6579099"  # what _SOURCE is, unless this file has been edited
-_SOURCE = _digest(re.sub(rf"#.*|\s|{_RELEASED}", "", Path(__file__).read_text("utf-8")))[:12]
-
-
-_TEXT = Path(__file__).read_text("utf-8").encode()
-CODE = hashlib.sha1(b"blob %d\0" % len(_TEXT) + _TEXT).hexdigest()[:12]  # git's name for this file
-
-
-def provenance(**functions: Any) -> dict[str, str]:
-    """The code besides the released module that decides a run: an edit, and the given functions."""
-    code = {"edit of the module": _SOURCE} if _SOURCE != _RELEASED else {}
-    return code | {role: f"{_name(f)} {_fingerprint(f)}" for role, f in functions.items() if f}
-
-
-def _fingerprint(function: Any) -> str:
-    """A digest of a function's code and of all that it refers to, short of installed packages."""
-    digest, seen, stack = hashlib.sha256(), {}, [function]
-    while stack:
-        if isinstance(x := stack.pop(), Tensor):
-            digest.update(x.flatten().contiguous().view(torch.uint8).numpy(force=True).data)
-        elif isinstance(x, str | bytes | numbers.Number | None):
-            digest.update(repr(x).encode())
-        elif id(x) not in seen:
-            seen[id(x)] = x  # kept alive, so that no other object gets its id
-            with contextlib.suppress(Exception):  # a file or a lock has no value to tell
-                stack += _referents(x)
-    return digest.hexdigest()[:8]
-
-
-def _referents(x: Any) -> Iterable[Any]:
-    if isinstance(x, list | tuple | set | frozenset):
-        return x if isinstance(x, Sequence) else sorted(x, key=repr)
-    if isinstance(x, dict | CodeType):
-        return x.items() if isinstance(x, dict) else (x.co_code, x.co_consts, x.co_names)
-    if not isinstance(x, FunctionType | type | ModuleType):
-        return type(x), *x.__reduce_ex__(2)[1:3]
-    home = x.__name__ if isinstance(x, ModuleType) else x.__module__ or ""
-    file, known = getattr(sys.modules.get(home), "__file__", "") or "", sys.stdlib_module_names
-    own = home != __name__ and home.split(".")[0] not in known and "-packages" not in file
-    if isinstance(x, FunctionType):
-        codes, cells = [x.__code__], [cell.cell_contents for cell in x.__closure__ or ()]
-        for code in codes:  # it grows, by the functions and comprehensions inside
-            codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-        names = [x.__globals__.get(name) for code in codes for name in code.co_names if own]
-        return x.__code__, x.__defaults__, x.__kwdefaults__, names, cells
-    if not own:
-        return [x.__name__]
-    return [*vars(x).values(), *x.__bases__] if isinstance(x, type) else [Path(file).read_bytes()]
-
-
-def _saved_files(config: Config, identity: dict[str, Any], after_step: Any) -> dict[str, Any]:
-    """What the run's folder holds already, if it is this run, or this run with fewer epochs."""
-    paths = [config.folder / name for name in RUN_FILES]
-    saved = {path.name: _load(path, "config", "data_checksum") for path in paths if path.exists()}
-
-    def refuse_if(fault: object, what: str) -> None:
-        _require(not fault, f"{str(config.folder)!r} holds a run {what}; choose another --out")
-
-    def same(what: str, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
-        names = [k for k in ours | theirs if theirs.get(k) != ours.get(k) and k != "epochs"]
-        changes = ", ".join(f"{k} was {theirs.get(k)}, not {ours.get(k)}" for k in names)
-        refuse_if(changes, f"{what} ({changes})")
-
-    images = {key: identity[key] for key in ("classes", "images")}
-    for name, file in saved.items():
-        same("with other settings", theirs := Config(**file["config"]).settings, config.settings)
-        same("that other code made", file.get("code", {}), identity["code"])
-        same("on other images", {key: file.get(key, images[key]) for key in images}, images)
-        refuse_if(file["data_checksum"] != identity["data_checksum"], "on other images or labels")
-        stopped = file.get("stopped") or file.get("stopped_early")
-        refuse_if((stopped or file.get("steered")) and not after_step, "that after_step steered")
-        if (epochs := theirs["epochs"]) == config.epochs:
-            refuse_if(after_step and name == "result.json", "that has no steps left for after_step")
-            continue
-        done = len(file["history"]) if name == "checkpoint.pt" else epochs
-        refuse_if(config.schedule != "fixed", f"of {epochs} epochs, a length that its cosine fixes")
-        refuse_if(done > config.epochs, "that has trained for longer")
-        refuse_if(stopped, "that after_step ended early")
-    return saved
-
-
-# Runs: pretrain, checkpoint, resume and score -----------------------------------------------------
-
-SCORES = tuple(f"{k}accuracy" for k in ("", "cached_", "knn_", "untrained_knn_", "validation_"))
+SCORES = (
+    "accuracy",
+    "cached_accuracy",
+    "knn_accuracy",
+    "untrained_knn_accuracy",
+    "validation_accuracy",
+)
 COLLAPSED = 0.05  # a spread below this is reported as a collapse
 
 
@@ -2261,6 +2240,13 @@ class Step:
     triplets: Tensor
     alpha: Tensor
     history: list[dict[str, Any]]  # of the epochs before this one
+    stretches: list[dict[str, Any]]
+    _log: Log
+
+    @cached_property
+    def log(self) -> Log:
+        """The step's figures as plain numbers. Reading it waits for a GPU."""
+        return tree_map_only(Tensor, Tensor.item, self._log)
 
 
 def run(
@@ -2276,262 +2262,311 @@ def run(
 
     `rule(f, triplets, K)` gives α in place of the method. `add_negatives(encoder, views)` gives k
     more negatives for each view, as embeddings [2B, k, d]. `after_step(step)` may return True to
-    end the pretraining. `images` saves reading the data set again.
+    end the pretraining. `images` stands in for the data set. Once `time.monotonic()` passes
+    `deadline`, the run is saved and stopped, as by Ctrl-C.
     """
-    hooks = {"rule": rule, "add_negatives": add_negatives}
-    if (code := provenance(**hooks)) and not config.out:
-        config = replace(config, out=f"{config.folder}-{_digest(code)[:8]}")
-    device, folder, svm = find_device(config.device), config.folder, config.method in SVMS
-    _require(not (add_negatives and (svm or rule)), "add_negatives is not for the SVMs or a rule")
+    hooks: dict[str, Any] = {"rule": rule, "add_negatives": add_negatives}
+    device = find_device(config.device)
     encoder = new_encoder(config).to(device)
-    if svm and config.exact and config.eta:
+    if add_negatives and (rule or config.method in SVMS):
+        raise ValueError("add_negatives is not for the SVMs or a rule")
+    if images and not config.data and "dataset" in vars(config)["defaulted"]:
+        raise ValueError("images= needs its protocol named; for your own, Config(dataset='custom')")
+    if config.method in SVMS and config.exact and config.eta:
         _require_room(config.n, list(encoder.parameters()), device)
-    data = images or load_dataset(config)
-    pretrain, held_out = subsets(len(data.train), config)
-    counts = {"pretrain": len(pretrain), "train": len(data.train), "test": len(data.test)}
-    identity: dict[str, Any] = {"config": asdict(config), "code": code}
-    identity |= {"data_checksum": data.checksum, "classes": data.classes, "images": counts}
-    result = _saved_files(config, identity, after_step).get("result.json")
-    if result and result["config"]["epochs"] == config.epochs:
-        _say(f"this run has finished already, in {str(folder)!r}")
-        return result
 
-    with _locked(folder), _isolated(device):
-        saved = _saved_files(config, identity, after_step)  # now that no other run can change them
-        for name in saved.keys() - {"checkpoint.pt"}:  # a shorter run's files move aside together
-            if (epochs := saved[name]["config"]["epochs"]) != config.epochs:
-                os.renames(folder / name, folder / f"epochs-{epochs}" / name)
-        _announce(config, identity, device)
-        data = data.to(device)
-        state: dict[str, Any] = {"history": [], "stopped": False, "steered": False}
-        state |= {"logs": [], "epoch_seconds": 0.0, "probes": {}, "probe_seconds": 0.0}
-        state |= {"stretches": []} | saved.get("checkpoint.pt", {}) | identity
-        checkpoint = _Checkpoint(folder / "checkpoint.pt", state, deadline)
-        checkpoint.begin_stretch(config, device)
-        state.setdefault("encoder", encoder.state_dict())
+    images = images or load_dataset(config)
+    description = _describe(config, images, hooks)
+    has_hook = after_step is not None
+    if not config.out:
+        config = replace(config, out=_default_folder(config, description, has_hook))
+        description["config"]["out"] = config.out
+    stored = _reusable_run(config, description, has_hook)
+    if stored and _finished(stored, description):
+        _say(f"this run has finished already, in {str(config.folder)!r}")
+        return stored
+
+    with locked(config.folder / ".lock"), _isolated(device):
+        _reusable_run(config, description, has_hook)  # again, now that no other run can change it
+        _tidy(config)
+        _announce(config, description, device)
+        images = images.to(device)
+        checkpoint = _Checkpoint(config.folder, description, deadline)
+        checkpoint.begin_stretch(stretch(device, config.bfloat16))
         with checkpoint.catching_signals():
+            training = _Pretraining(encoder, images.train, config, checkpoint, after_step, hooks)
             if rule or config.method != "none":
-                _pretrain(encoder, data.train, config, checkpoint, after_step, **hooks)
-            identity |= {"steered": state["steered"], "stretches": state["stretches"]}
-            _save(folder / "encoder.pt", identity | {"encoder": encoder.state_dict()})
-            result = identity | dict.fromkeys(SCORES) | environment(device)
-            checkpoint.start_clock("probe_seconds")
-            if len(data.test):
-                options = {k: getattr(config, k) for k in ("probe", "probe_epochs", "seed")}
-                options |= {"batch_size": 2 * config.batch_size, "checkpoint": checkpoint}
-                scores = evaluate(encoder.features, data, held_out=held_out, **options)
-                options |= {"probe": "cached", "probe_epochs": 1}
-                untrained = evaluate(new_encoder(config).to(device).features, data, **options)
-                result |= {"cached_accuracy": scores["accuracy"]} | scores
-                result["untrained_knn_accuracy"] = untrained["knn_accuracy"]
-        seconds = sum(entry["seconds"] for entry in state["history"])
-        result |= {"seconds": seconds + state["probe_seconds"], "train_seconds": seconds}
-        result |= {"stopped_early": state["stopped"], "history": state["history"]}
-        _save(folder / "result.json", result)
-        return _load(folder / "result.json")
+                training.finish()
+            description |= {key: checkpoint.state[key] for key in ("steered", "stretches")}
+            _save(config.folder / "encoder.pt", description | {"encoder": encoder.state_dict()})
+            scores = _score(encoder, images, config, checkpoint)
+            result = description | scores | environment(device)
+            result |= {
+                "seconds": checkpoint.train_seconds + checkpoint.state["probe_seconds"],
+                "train_seconds": checkpoint.train_seconds,
+                "stopped_early": checkpoint.state["stopped"],
+                "history": checkpoint.state["history"],
+            }
+            _save(config.folder / "result.json", result)
+        return _load(config.folder / "result.json")
 
 
-SAVE_EVERY = 300  # seconds
+def _describe(config: Config, images: Images, hooks: dict[str, Any]) -> Stored:
+    """What each of a run's files says about it."""
+    pretrain, _ = subsets(len(images.train), config)
+    return {
+        "config": {name: value for name, value in asdict(config).items() if name != "resume"},
+        "code": {role: _name(function) for role, function in hooks.items() if function},
+        "data_checksum": images.checksum,
+        "classes": images.classes,
+        "images": {"pretrain": len(pretrain), "train": len(images.train), "test": len(images.test)},
+    }
 
 
-class _Checkpoint:
-    """A run's state. It is saved by the clock, and when the run is asked to stop."""
+def _tidy(config: Config) -> None:
+    """Remove what a killed save left, and move aside the files of a run of another length."""
+    for draft in config.folder.glob(".*.partial"):
+        draft.unlink()
+    for path in (config.folder / "encoder.pt", config.folder / "result.json"):
+        if path.exists():
+            epochs = _load_run(path)["config"]["epochs"]
+            if epochs != config.epochs:
+                os.renames(path, config.folder / f"epochs-{epochs}" / path.name)
 
-    def __init__(self, path: Path, state: dict[str, Any], deadline: float) -> None:
-        self.path = path
-        self.state = state
-        self.deadline = deadline
-        self.saved_at = time.monotonic()
-        self.start_clock("epoch_seconds")
 
-    def begin_stretch(self, config: Config, device: torch.device) -> None:
-        """Note what makes the run from here on, unless that made its last stretch too."""
-        maker = {"code": CODE, **environment(device)}
-        maker["precision"] = "bfloat16" if config.bfloat16 else "float32"
-        stretches = self.state["stretches"]
-        if not stretches or any(stretches[-1].get(key) != maker[key] for key in maker):
-            probe_steps = sum(probe.get("steps", 0) for probe in self.state["probes"].values())
-            stretches.append({"from_step": self.steps, "from_probe_step": probe_steps, **maker})
+class _Pretraining:
+    """Takes the steps that a checkpoint's run has left, and keeps that checkpoint up to date."""
 
-    @property
-    def steps(self) -> int:
-        return sum(entry["steps"] for entry in self.state["history"]) + len(self.state["logs"])
+    def __init__(
+        self,
+        encoder: Encoder,
+        images: Tensor,
+        config: Config,
+        checkpoint: _Checkpoint,
+        after_step: Callable[[Step], object] | None,
+        hooks: dict[str, Any],
+    ) -> None:
+        self.encoder = encoder
+        self.config = config
+        self.checkpoint = checkpoint
+        self.after_step = after_step
+        self.device = images.device
+        self.state = checkpoint.state
+        self.steps_per_epoch = steps_per_epoch(len(images), config)
+        self.has_warned = False
+        self.optimiser = new_optimiser(encoder, config)
+        if checkpoint.steps:
+            encoder.load_state_dict(self.state["encoder"])
+            self.optimiser.load_state_dict(self.state["optimiser"])
+            _say(f"resuming after step {checkpoint.steps}")
+        self.state["encoder"] = encoder.state_dict()
+        random_state = self.state.get("random")
+        self.steps = training_steps(
+            encoder, images, config, self.optimiser, checkpoint.steps, random_state, **hooks
+        )
 
-    def start_clock(self, account: str) -> None:
-        self.account = account
-        self.counted_at = time.monotonic()
-
-    def count_time(self) -> None:
-        self.state[self.account] += time.monotonic() - self.counted_at
-        self.start_clock(self.account)
-
-    def save(self) -> None:
-        self.state["steered"] = bool(self.state["steered"])
-        _save(self.path, self.state)
-        self.saved_at = time.monotonic()
-
-    def tick(self) -> None:
-        """Called between steps, wherever the state is whole."""
-        self.count_time()
-        stop = time.monotonic() >= self.deadline
-        if stop or time.monotonic() - self.saved_at >= SAVE_EVERY:
-            self.save()
-        if stop:
-            raise Interrupted
-
-    @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """Let Ctrl-C and SIGTERM wait for the next tick. A second one acts at once."""
-        usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
-        ours = [number for number in usual if signal.getsignal(number) == usual[number]]
-        if threading.current_thread() is not threading.main_thread():
-            ours = []
-
-        def stop_soon(number: int, frame: object) -> None:
-            self.deadline = -math.inf
-            signal.signal(number, usual[signal.Signals(number)])
-
+    def finish(self) -> None:
+        history = self.state["history"]
+        epochs = self.config.epochs
         try:
-            for number in ours:
-                signal.signal(number, stop_soon)
-            yield
-        finally:
-            for number in ours:
-                signal.signal(number, usual[number])
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Have `folder` to this process alone. The system lifts the lock if the process is killed."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / ".lock").acquire(timeout=0)
-    except filelock.Timeout:
-        raise ValueError(f"another run is using {str(folder)!r}; choose another --out") from None
-    with lock:
-        for left in folder.glob(".*.partial"):
-            left.unlink()
-        yield
-
-
-def _pretrain(
-    encoder: Encoder,
-    images: Tensor,
-    config: Config,
-    checkpoint: _Checkpoint,
-    after_step: Any,
-    **hooks: Any,
-) -> None:
-    """Continue the run in the checkpoint, whose state is whole again after each step."""
-    state, optimiser = checkpoint.state, _sgd(encoder, config)
-    history = state["history"]
-    if checkpoint.steps:
-        encoder.load_state_dict(state["encoder"])
-        optimiser.load_state_dict(state["optimiser"])
-        _say(f"resuming after step {checkpoint.steps}")
-    if state["logs"]:
-        _set_random_state(images.device, state["random"])
-    training = training_steps(encoder, images, config, optimiser, checkpoint.steps, **hooks)
-    steps = state["images"]["pretrain"] // config.batch_size
-    while (epoch := len(history)) < config.epochs and not state["stopped"]:
-        label, logs = f"epoch {epoch + 1}/{config.epochs}", state["logs"]
-        try:
-            for _ in _progress(range(len(logs), steps), label):
-                checkpoint.tick()
-                views, rows, alpha, log = next(training)
-                logs.append(log)
-                checkpoint.count_time()
-                state |= {"encoder": encoder.state_dict(), "optimiser": optimiser.state_dict()}
-                state |= {"random": _random_state(images.device)}
-                state |= {"probes": {}, "probe_seconds": 0.0}
-                if after_step:
-                    seconds = sum(entry["seconds"] for entry in history) + state["epoch_seconds"]
-                    last = Step(encoder, checkpoint.steps, seconds, views, rows, alpha, history)
-                    _show(after_step, last, state)
-                    checkpoint.start_clock("epoch_seconds")
-                if state["stopped"]:
-                    break
-            entry = {"epoch": epoch + 1, "lr": _learning_rate(config, epoch)} | _summarise(logs)
-            _to_host(torch.stack([t.sum() for t in encoder.state_dict().values()]), "ω")
+            while len(history) < epochs and not self.state["stopped"]:
+                label = f"epoch {len(history) + 1}/{epochs}"
+                self.finish_epoch(label)
+                _report(label, history[-1])
+            self.checkpoint.save()
         except Diverged as error:
-            message = f"the loss stopped being finite in {label}; start again with a lower --lr"
-            raise Diverged(message) from error
-        history.append(entry | {"seconds": state["epoch_seconds"]})
-        state |= {"logs": [], "epoch_seconds": 0.0}
-        _report(label, history[-1])
-    checkpoint.save()
+            raise Diverged(
+                f"the loss stopped being finite in {label}; start again with a lower --lr"
+            ) from error
+
+    def finish_epoch(self, label: str) -> None:
+        state = self.state
+        for _ in _progress(range(len(state["logs"]), self.steps_per_epoch), label):
+            self.checkpoint.between_steps()
+            self.take_step()
+            if state["stopped"]:
+                break
+        entry = {"epoch": len(state["history"]) + 1, "lr": self.optimiser.param_groups[0]["lr"]}
+        entry |= _summarise(state["logs"])
+        entry["seconds"] = state["epoch_seconds"]
+        state["history"].append(entry)
+        state.update(logs=[], epoch_seconds=0.0)
+
+    def take_step(self) -> None:
+        state = self.state
+        start = time.monotonic()
+        views, triplets, alpha, log = next(self.steps)
+        state["logs"].append(log)
+        state["random"] = _random_state(self.device)
+        state["optimiser"] = self.optimiser.state_dict()
+        state.update(probes={}, probe_seconds=0.0)  # those of a shorter run no longer hold
+        state["epoch_seconds"] += time.monotonic() - start
+        self.warn_if_short(log)
+        if self.after_step:
+            step = Step(
+                encoder=self.encoder,
+                number=self.checkpoint.steps,
+                seconds=self.checkpoint.train_seconds,
+                views=views,
+                triplets=triplets,
+                alpha=alpha,
+                history=[dict(entry) for entry in state["history"]],
+                stretches=copy.deepcopy(state["stretches"]),
+                _log=log | {"lr": self.optimiser.param_groups[0]["lr"]},
+            )
+            self.show(self.after_step, step)
+        state["encoder"] = self.encoder.state_dict()
+
+    def warn_if_short(self, log: Log) -> None:
+        """Say once in a run that the fast step cannot reach its `tol`."""
+        short = log.get("solver") == "matrix-free" and log["error_bound"] > self.config.tol
+        if short and not self.has_warned:
+            self.has_warned = True
+            warnings.warn(
+                f"the SVM step stopped short of --tol {self.config.tol:g}: at this precision it "
+                f"reached {log['error_bound']:.2g}; each epoch's error_bound has its worst",
+                stacklevel=1,
+            )
+
+    def show(self, after_step: Callable[[Step], object], step: Step) -> None:
+        """Call the hook, and note whether it has ended the run or changed the encoder."""
+        weights, trained = self.snapshot()
+        with _isolated(self.device):  # its own generator, so that its draws change no batch
+            _reseed(self.device, self.config.seed, 3, step.number)
+            answer = after_step(step)
+        new_weights, new_trained = self.snapshot()
+        if trained != new_trained or weights.shape != new_weights.shape:
+            self.state["steered"] = True
+        else:
+            self.state["steered"] |= (weights != new_weights).any()  # stays on the device
+        is_boolean = (
+            isinstance(answer, bool | np.bool_) or getattr(answer, "dtype", 0) is torch.bool
+        )
+        self.state["stopped"] = is_boolean and bool(answer)
+
+    def snapshot(self) -> tuple[Tensor, list[bool]]:
+        tensors = [*self.encoder.parameters(), *self.encoder.buffers()]
+        values = torch.cat([tensor.detach().flatten() for tensor in tensors])
+        return values, [tensor.requires_grad for tensor in tensors]
 
 
-def _show(after_step: Callable[[Step], object], step: Step, state: dict[str, Any]) -> None:
-    """Call the hook, and note whether it has ended the run or changed the encoder."""
-    held = [*step.encoder.parameters(), *step.encoder.buffers()]
-    before, answer = torch.cat([t.detach().flatten() for t in held]), after_step(step)
-    state["steered"] |= (before != torch.cat([t.detach().flatten() for t in held])).any()
-    boolean = isinstance(answer, bool | np.bool_) or getattr(answer, "dtype", 0) is torch.bool
-    state["stopped"] = boolean and bool(answer)
-
-
-def _summarise(logs: list[dict[str, Any]]) -> dict[str, Any]:
+def _summarise(logs: list[Log]) -> dict[str, Any]:
     """An epoch's means. A loss or control waits for the device here, and not at each step."""
     entry: dict[str, Any] = {"steps": len(logs)}
-    for key in logs[0]:
-        values = [log[key] for log in logs]
+    for key in logs[-1]:
+        values = [log[key] for log in logs if key in log]
         if key == "solver":
             entry[key] = "+".join(sorted(set(values)))
         else:
-            series = _to_host(torch.stack([torch.as_tensor(v) for v in values]), key)
+            series = _to_host([float(value) for value in values], key)
             entry[key] = float(series.max() if key == "error_bound" else series.mean())
-    return entry | {"collapsed": bool(logs[-1]["spread"] < COLLAPSED)}
+    entry["collapsed"] = bool(logs[-1]["spread"] < COLLAPSED)
+    return entry
+
+
+def _score(encoder: Encoder, images: Images, config: Config, checkpoint: _Checkpoint) -> Stored:
+    """A run's scores. One that was not measured is None."""
+    scores: Stored = dict.fromkeys(SCORES)
+    if len(images.test) == 0:
+        return scores
+    start = time.monotonic() - checkpoint.state["probe_seconds"]
+
+    def after_batch() -> None:
+        checkpoint.state["probe_seconds"] = time.monotonic() - start
+        checkpoint.between_steps()
+
+    options: Any = {"batch_size": 2 * config.batch_size, "after_batch": after_batch}
+    frozen = _Frozen(encoder.features, images, **options)
+    _, held_out = subsets(len(images.train), config)
+    saved = checkpoint.state["probes"]
+    scores |= _scores(frozen, config.probe, config.probe_epochs, config.seed, held_out, saved)
+    if config.probe == "cached":
+        scores["cached_accuracy"] = scores["accuracy"]
+    if checkpoint.steps:
+        untrained = new_encoder(config).to(frozen.device)
+        scores["untrained_knn_accuracy"] = knn_accuracy(untrained.features, images, **options)
+    else:
+        scores["untrained_knn_accuracy"] = scores["knn_accuracy"]
+    checkpoint.state["probe_seconds"] = time.monotonic() - start
+    return scores
+
+
+def _announce(config: Config, description: Stored, device: torch.device) -> None:
+    _say(f"protocol: {config.dataset}")
+    departures = [
+        f"{name} {getattr(config, name)} (not {value})" for name, value in config.departures.items()
+    ]
+    _say(f"departures from the paper: {', '.join(departures) or 'none'}")
+    if config.dataset == "custom":
+        _say("note: for the paper's protocol on these images, add --dataset cifar10 or stl10")
+    classes = description["classes"]
+    _say(f"{len(classes)} classes: {_quoted(classes, 20)}" if classes else "no classes")
+    counts = "{train} training images and {test} test; pretraining on {pretrain}"
+    _say(counts.format(**description["images"]))
+    method = description["code"].get("rule", config.method)
+    _say(f"{method}, {config.triplets} triplets, on {device}, in {str(config.folder)!r}")
+    if device.type == "cpu" and config.width >= 32:
+        _say("note: without a GPU this can take days; --small takes hours, and --quick minutes")
 
 
 def _report(label: str, entry: dict[str, Any]) -> None:
     line = "  loss {loss:.4f}  mean f {mean_f:.4f}  spread {spread:.3f}"
     if "solver" in entry:
         line += "  support vectors {support_vectors:.1f}  gap {gap:.1e} ({solver})"
-    _say(label + (line + "  {seconds:.1f} s").format(**entry))
+    line += "  {seconds:.1f} s"
+    _say(label + line.format(**entry))
     if entry["collapsed"]:
         _say("warning: the embedding has collapsed to one point; try a lower --lr, or --centre")
-
-
-def _announce(config: Config, identity: dict[str, Any], device: torch.device) -> None:
-    classes, method = identity["classes"], identity["code"].get("rule", config.method)
-    _say(f"{len(classes)} classes: {_quoted(classes, 20)}" if classes else "no classes")
-    counts = "{train} training images and {test} test; pretraining on {pretrain}"
-    _say(counts.format(**identity["images"]))
-    _say(f"{method}, {config.triplets} triplets, on {device}, in {str(config.folder)!r}")
-    if device.type == "cpu" and config.width >= 32:
-        _say("note: without a GPU this can take a day or more; --quick takes minutes")
 
 
 def load_encoder(path: PathLike) -> Encoder:
     """The latest encoder in a run's folder, or that of one file, on the CPU and in eval mode."""
     path = Path(path).expanduser()
-    found = [p for p in (path / "checkpoint.pt", path / "encoder.pt", path) if p.is_file()]
-    _require(found, f"{str(path)!r} holds no encoder; give the folder of a run")
-    saved = _load(found[0], "config", "encoder")
-    config = Config(**saved["config"])
-    if not saved.get("stopped", True) and (done := len(saved["history"])) < config.epochs:
-        _say(f"note: the run in {str(path)!r} is unfinished; these weights are from epoch {done}")
+    files = [file for file in (path / "checkpoint.pt", path / "encoder.pt", path) if file.is_file()]
+    if not files:
+        raise ValueError(f"{str(path)!r} holds no encoder; give the folder of a run")
+    stored = _load(files[0], "config", "encoder")
+    config = Config(**stored["config"])
+    is_training = config.method != "none" and not stored.get("stopped", True)
+    if is_training and len(stored["history"]) < config.epochs:
+        epochs = len(stored["history"])
+        _say(f"note: the run in {str(path)!r} is unfinished, after {epochs} whole epochs")
     encoder = new_encoder(config)
-    encoder.load_state_dict(saved["encoder"])
+    encoder.load_state_dict(stored["encoder"])
     return encoder.eval()
 
 
 def find_device(name: str) -> torch.device:
-    name = name if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-    gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-    present = ["cpu", *(["cuda", *gpus] if torch.cuda.is_available() else [])]
-    _require(name in present, f"--device {name!r} is not available; use {' or '.join(present)}")
+    present = ["cpu"]
+    if torch.cuda.is_available():
+        present += ["cuda", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    if name == "auto":
+        name = "cuda" if "cuda" in present else "cpu"
+    if name not in present:
+        raise ValueError(f"--device {name!r} is not available; use {' or '.join(present)}")
     return torch.device(name)
+
+
+def stretch(device: torch.device, bfloat16: bool = False) -> dict[str, Any]:
+    """What is making a run now: the code, the libraries, the processor and the precision."""
+    precision = "bfloat16" if bfloat16 else "float32"
+    if device.type == "cuda":  # it may round float32 to TF32
+        precision += f", convolutions {torch.backends.cudnn.conv.fp32_precision}"
+        precision += f", matrix products {torch.backends.cuda.matmul.fp32_precision}"
+    return {"code": CODE, **environment(device), "precision": precision}
 
 
 def environment(device: torch.device) -> dict[str, Any]:
     versions = {m.__name__: str(m.__version__) for m in (torch, torchvision, np, scipy)}
-    versions |= {"ocsvm_contrastive": __version__, "python": platform.python_version()}
-    versions |= {"cvxopt": m.__version__} if (m := sys.modules.get("cvxopt")) else {}
-    features = torch.cpu.get_capabilities()
-    cpu = f"{features['cpu_name']} CPU ({torch.backends.cpu.get_cpu_capability()})"
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
+    versions["ocsvm_contrastive"] = __version__
+    versions["python"] = platform.python_version()
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        versions["cvxopt"] = importlib.metadata.version("cvxopt")
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    else:
+        processor = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+        name = f"{processor} CPU ({torch.backends.cpu.get_cpu_capability()})"
     return {"versions": versions, "hardware": {"device": name, "threads": torch.get_num_threads()}}
 
 
@@ -2541,26 +2576,39 @@ def environment(device: torch.device) -> dict[str, Any]:
 class Parser(argparse.ArgumentParser):
     """A flag for each field of Config, or for those named. One not given is left out."""
 
-    def __init__(self, description: str, names: Iterable[str] = Config.__annotations__) -> None:
+    def __init__(self, description: str, names: Iterable[str] | None = None) -> None:
         super().__init__(description=description, allow_abbrev=False)
-        for f in (f for f in fields(Config) if f.name in names):
-            text, valid = f.metadata["help"], f.metadata["valid"]
-            text += f": {', '.join(valid)}" if isinstance(valid, tuple) else ""
-            cases = DEFAULTS.get(f.name, {"": "off" if f.default is False else f.default})
-            listed = "; ".join(f"{when} {x}".strip() for when, x in cases.items() if x is not None)
-            text += f" (default: {listed})" if listed else ""
-            kind: dict[str, Any] = {"type": f.type if f.type in (int, float) else str}
-            kind = {"action": "store_true"} if f.type is bool else kind
-            flag = "--" + f.name.replace("_", "-")
-            self.add_argument(flag, default=argparse.SUPPRESS, help=text, **kind)
+        for setting in fields(Config):
+            if names is not None and setting.name not in names:
+                continue
+            options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": _help(setting)}
+            if setting.type is bool:
+                options["action"] = "store_true"
+            elif setting.type in (int, float):
+                options["type"] = setting.type
+            self.add_argument(_flag_name(setting), **options)
 
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message}; see --help")
 
 
+def _help(setting: Field[Any]) -> str:
+    text = setting.metadata["help"]
+    if isinstance(setting.metadata["valid"], tuple):
+        text += ": " + ", ".join(setting.metadata["valid"])
+    if setting.name in DEFAULTS:
+        cases = [f"{words} {value}".strip() for words, value in DEFAULTS[setting.name].items()]
+        text += f" (default: {'; '.join(cases)})"
+    elif setting.default is not None:
+        text += f" (default: {'off' if setting.default is False else setting.default})"
+    return text
+
+
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
     """End the program with one line, not a traceback, on faults that the user can mend."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows cannot encode α
     try:
         yield
     except (ValueError, OSError) as error:
@@ -2568,20 +2616,1383 @@ def plain_errors() -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not _out_of_memory(error):
             raise
-        sys.exit("error: out of memory; lower --batch-size, --size, or with --exact, --triplets")
+        sys.exit("error: out of memory; lower --batch-size, --size or --triplets")
     except KeyboardInterrupt:
-        _say("interrupted; the same command carries on")
+        _say("interrupted; the same command carries on from the last checkpoint")
         sys.exit(130)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with plain_errors():
         parser = Parser("Pretrain a ResNet-18 with the SVM step or a loss, then probe it.")
-        result = run(Config(**vars(parser.parse_args(argv))))
-        _say(f"results and encoder are in {str(Config(**result['config']).folder)!r}")
+        config = Config(**vars(parser.parse_args(argv)))
+        result = run(config)
+        _say(f"results and encoder are in {config.out or result['config']['out']!r}")
         shown = [f"{key} {result[key]:.2f}%" for key in SCORES if result.get(key) is not None]
         print("  ".join([*shown, f"{result['seconds']:.0f} s"]))
 
 
-if __name__ == "__main__":
+# ==================================================================================================
+# APPENDIX A. A FASTER STEP
+#
+# The paper's way takes a backward pass for each triplet. Its dual can also be solved from a few
+# products Kv, each of which takes about two passes however many triplets there are.
+
+# A family of SVMs ---------------------------------------------------------------------------------
+#
+# Eq. 7 is one member of this family, and sparsemax and anchor-svm are two more:
+#
+#     max α·f − ½η αᵀKα − ½λ‖α‖²   subject to 0 ≤ α ≤ C, and each of G groups of α sums to 1/G
+#
+# with λ = ridge × n, and one group or one for each anchor. Eq. 7 has η = 1, λ = 0 and one group.
+# The ridge keeps the weight spread, and so keeps the embedding from collapsing on many triplets.
+
+
+class _Feasible:
+    """The family's constraints on α, given a label of each triplet's group."""
+
+    def __init__(self, C: float, labels: NDArray[Any]) -> None:
+        _, self.group, self.sizes = np.unique(labels, return_inverse=True, return_counts=True)
+        self.starts = self.sizes.cumsum() - self.sizes
+        self.total = 1 / len(self.sizes)  # of each group
+        smallest = self.sizes.min()
+        self.C = float(np.clip(C, self.total / smallest, self.total))  # raised, if it is too low
+        self.k = min(math.ceil(self.total / self.C - 1e-12), smallest)  # how many α fill a group
+        # `order` puts each group's triplets together, and `back` undoes that.
+        self.order: Any = slice(None)
+        self.back: Any = slice(None)
+        if (np.diff(labels) < 0).any():
+            self.order = labels.argsort(kind="stable")
+            self.back = self.order.argsort()
+
+    def sums(self, x: NDArray[Any]) -> Array:
+        """One for each group."""
+        return np.add.reduceat(x[self.order], self.starts, dtype=np.float64)
+
+    def for_each_triplet(self, values: Array) -> Array:
+        """From one value for each group."""
+        return values.repeat(self.sizes)[self.back]
+
+    def pivots(self, r: Array) -> Array:
+        """Each group's `_pivot`, which is its k-th largest r."""
+        if self.k == 1:
+            return np.maximum.reduceat(r[self.order], self.starts)
+        if self.total == 1:
+            return np.partition(r, -self.k)[[-self.k]]
+        ranked = np.lexsort((-r, self.group))
+        return r[ranked[self.starts + self.k - 1]]
+
+    def centred(self, r: Array) -> Array:
+        """r less its pivots. That changes no solution, and stops a large f rounding Kα away."""
+        return r - self.for_each_triplet(self.pivots(r))
+
+    def project(self, v: Array, near: Array | None = None) -> Array:
+        """The feasible α nearest to v: clip(v + t, 0, C), with the t that gives the right sums.
+
+        `near` is a feasible guess at the answer.
+        """
+        C = self.C
+        v = self.centred(v).clip(-C, C)  # now each group's t is in [0, C], whatever v was
+        low = np.zeros(len(self.sizes))
+        high = np.full(len(self.sizes), C)
+        t = high
+        if near is not None:
+            support = near > 0
+            t = ((self.total - self.sums(v * support)) / self.sums(support)).clip(0, C)
+        for _ in range(100):  # Newton's method on t, or bisection where that leaves the bracket
+            alpha = (v + self.for_each_triplet(t)).clip(0, C)
+            excess = self.sums(alpha) - self.total
+            low = np.where(excess > 0, low, t)
+            high = np.where(excess > 0, t, high)
+            done = (np.abs(excess) < 1e-14 * self.total) | (low == high)
+            if done.all():
+                break
+            slope = self.sums((alpha > 0) & (alpha < C)).clip(min=1)
+            newton = t - excess / slope
+            inside = (low < newton) & (newton < high)
+            t = np.where(done, t, np.where(inside, newton, (low + high) / 2))
+        return alpha
+
+
+class _Dual:
+    """One member of the family, all but its kernel."""
+
+    def __init__(self, f: Tensor, groups: NDArray[Any], C: float, eta: float, ridge: float) -> None:
+        self.f = _to_host(f, "f")
+        self.feasible = _Feasible(C, groups)
+        self.centred_f = self.feasible.centred(self.f)
+        self.eta = eta
+        self.lam = ridge * len(f)
+
+    def with_offset(self, offset: Array) -> "_Dual":
+        """The same dual, for a Kα that is short by `offset`."""
+        twin = copy.copy(self)
+        twin.centred_f = self.centred_f - self.eta * offset
+        return twin
+
+    def best_response(self, r: Array) -> Array:
+        """The feasible β that maximises h(β) = β·r − ½λ‖β‖². At r = f it solves the η = 0 dual."""
+        r = self.feasible.centred(r)
+        return self.feasible.project(r / self.lam if self.lam else np.sign(r))
+
+    def gap(self, alpha: Array, K_alpha: Array) -> float:
+        """With r = f − ηKα, the gap is max h − h(α). It certifies that η‖Δ − Δ*‖² ≤ gap."""
+        r = self.feasible.centred(self.centred_f - self.eta * K_alpha)
+        # Without a ridge, as in `_gap`: r is 0 wherever β would lie between its bounds.
+        beta = self.best_response(r) if self.lam else np.where(r > 0, self.feasible.C, 0)
+        gap = (beta - alpha) @ (r - self.lam * (beta + alpha) / 2)
+        return max(float(gap), 0.0)
+
+    def certify(self, alpha: Array, K_alpha: Array, solver: str) -> DualSolution:
+        square = max(float(alpha @ K_alpha), 0)  # ‖Δ‖²
+        r = self.f - self.eta * K_alpha
+        if self.lam:
+            r = r - self.lam * self.best_response(r)
+        return DualSolution(
+            alpha=torch.from_numpy(alpha),
+            f=torch.from_numpy(self.f),
+            value=float(alpha @ (self.f - self.lam * alpha / 2)) - self.eta * square / 2,
+            rho=-float(self.feasible.pivots(r).mean()),
+            gap=self.gap(alpha, K_alpha),
+            solver=solver,
+            step_norm=math.sqrt(square) if self.eta else math.nan,
+        )
+
+    def solve_without_kernel(self) -> DualSolution:
+        alpha = self.best_response(self.f)
+        solution = self.certify(alpha, np.zeros_like(alpha), "closed-form")
+        return replace(solution, gap=0.0)
+
+    def solve_exactly(self, K: Array) -> DualSolution:
+        """Given the whole of K. With one group it is Eq. 7, for the kernel ηK + λI."""
+        feasible = self.feasible
+        P = self.eta * K + self.lam * np.eye(len(K))
+        if feasible.total == 1:
+            alpha, solver = _solve_qp(P, self.f, feasible.C, "auto")
+            return self.certify(alpha, K @ alpha, solver)
+        membership = np.eye(len(feasible.sizes))[:, feasible.group]
+        P, f = _rescale(P, self.centred_f)
+        for solver, rough in _answers(P, f, feasible.C, membership, "auto"):
+            alpha = feasible.project(rough)
+            return self.certify(alpha, K @ alpha, solver)
+        raise ValueError("neither CVXOPT nor scipy could solve the dual; add a ridge")
+
+
+def _groups(rows: NDArray[np.int64], per_anchor: bool) -> NDArray[np.int64]:
+    anchors = rows[:, 0]
+    return anchors if per_anchor else np.zeros_like(anchors)
+
+
+def _sparsemax(t: _Terms) -> tuple[Tensor, Tensor]:
+    """Σ_anchors max over the simplex of β·f − ½μ‖β‖², with μ = λ/G; and that β.
+
+    It is G times the family at η = 0 with a group for each anchor, and never leaves the device.
+    """
+    f = t.f.double()
+    G = t.over_anchors(torch.ones_like(f)).round().clamp(min=1)
+    mu = (t.ridge * len(f) / G).clamp(min=1e-100)
+    x = ((f - t.max(f)) / mu).clamp(min=-2)  # β is 0 below −1, and the clamp keeps sums accurate
+    theta = _threshold(t, x.detach())
+    beta = (x - theta).relu()
+    # This is the maximum in its dual form, whose gradient in f is β with θ held constant.
+    loss = t.over_anchors(t.max(t.f) + mu * theta) + 0.5 * mu * beta.square().sum()
+    return loss.to(t.f.dtype), beta.to(t.f.dtype)
+
+
+def _threshold(t: _Terms, x: Tensor) -> Tensor:
+    """The θ for which max(x − θ, 0) sums to 1 over each anchor's triplets."""
+    order = x.argsort(descending=True)
+    order = order[t.group[order].argsort(stable=True)]  # by anchor, and then by falling x
+    ranked = x[order]
+    first = t.group[order]  # where each anchor's triplets start in that order
+    rank = torch.arange(len(x), device=x.device) - first + 1
+    running = ranked.cumsum(0)
+    sum_so_far = running - (running - ranked)[first]  # within the anchor
+    above = rank * ranked > sum_so_far - 1  # whether x > θ
+    support = torch.zeros_like(x).scatter(0, order, above.double())
+    return (t.sum(x * support) - 1) / t.sum(support)
+
+
+_TABLE["sparsemax"] = _sparsemax  # Seam
+
+
+# The dual from products with K --------------------------------------------------------------------
+#
+# Each product is costly, and the host's arithmetic is not. So the solver keeps a model of K, which
+# starts as a cheap guess M and is corrected by every product. It solves the model's dual for the
+# next α, and takes a product there. Only the true K enters the certificate that ends the search.
+
+MAX_PRODUCTS = 200
+DENSE_UP_TO = 256  # triplets, for which the model of K is kept as a matrix
+Operator = Callable[[Array], Array]
+
+
+def _solve_matrix_free(dual: _Dual, K: Operator, M: Operator, tol: float) -> DualSolution:
+    """An α whose step is certain to be within `tol`, or else the best that rounding allows."""
+    alpha = dual.feasible.project(np.zeros_like(dual.f))
+    if dual.lam:  # then the guess's own solution is cheap, and a better start than a uniform α
+        alpha = _solve_model(dual, M, alpha, 0.03 * dual.gap(alpha, M(alpha)))
+    known = _KnownPart(len(alpha), M)
+    best = None
+    goal = math.inf
+    for _ in range(MAX_PRODUCTS):
+        learned = known.extend(alpha, K)
+        solution = dual.certify(alpha, known.product(alpha), "matrix-free")
+        if _is_within(tol, solution, dual.eta):
+            return replace(solution, products=len(known.S))
+        if best is None or solution.gap < best.gap:
+            best = solution
+        model = known.model()
+        # But for rounding, the model has the same gap here. Once most of the gap is rounding, or
+        # there is nothing new to learn and no progress, more products cannot help.
+        mostly_rounding = dual.gap(alpha, model(alpha)) < 0.3 * solution.gap
+        stuck = not learned and solution.gap > 10 * goal
+        if mostly_rounding or stuck:
+            break
+        goal = 0.03 * solution.gap
+        alpha = _solve_model(dual, model, alpha, goal)
+    assert best is not None
+    return replace(best, products=len(known.S))
+
+
+def _solve_roughly(
+    dual: _Dual, K: Operator, rough_K: Operator, M: Operator, tol: float
+) -> DualSolution:
+    """The same search, steered by cheaper products. Only a true product can end it."""
+    alpha = dual.feasible.project(np.zeros_like(dual.f))
+    known = _KnownPart(len(alpha), M)
+    error = np.zeros_like(alpha)  # of the rough Kα, when it was last checked
+    true_product = None
+    checks = 0
+    while checks < 4 and len(known.S) < MAX_PRODUCTS and known.extend(alpha, rough_K):
+        if true_product is not None:  # this α has just failed its check
+            error = true_product - known.product(alpha)
+            true_product = None
+        K_alpha = known.product(alpha) + error
+        estimate = dual.certify(alpha, K_alpha, "matrix-free")
+        model = known.model()
+        corrected = dual.with_offset(K_alpha - model(alpha))
+        alpha = _solve_model(corrected, model, alpha, 0.03 * estimate.gap)
+        if _is_within(1.2 * tol, estimate, dual.eta):  # then the new α is likely to be within tol
+            true_product = K(alpha)
+            checks += 1
+            solution = dual.certify(alpha, true_product, "matrix-free")
+            if _is_within(tol, solution, dual.eta):
+                return replace(
+                    solution, products=len(known.S) + checks, rough_products=len(known.S)
+                )
+    solution = _solve_matrix_free(dual, K, M, tol)  # they were too rough, so start again
+    products = len(known.S) + checks + solution.products
+    return replace(solution, products=products, rough_products=len(known.S))
+
+
+def _is_within(tol: float, solution: DualSolution, eta: float) -> bool:
+    """Whether the gap makes it certain that ‖Δ − Δ*‖ ≤ tol × ‖Δ‖."""
+    return solution.gap <= eta * (tol * solution.step_norm) ** 2
+
+
+class _KnownPart:
+    """K on the span of the α that have been tried."""
+
+    def __init__(self, n: int, M: Operator) -> None:
+        self.M = M
+        self.S = np.empty((0, n))  # its rows are an orthonormal basis of that span
+        self.KS = np.empty((0, n))  # K times each row
+        self.MS = np.empty((0, n))
+
+    def extend(self, alpha: Array, K: Operator) -> bool:
+        """Take a product along the part of α that lies outside the span, if there is one."""
+        s = alpha - (self.S @ alpha) @ self.S
+        s -= (self.S @ s) @ self.S  # twice, for rounding
+        length = np.linalg.norm(s)
+        if length <= 1e-12:
+            return False
+        s /= length
+        self.S = np.vstack([self.S, s])
+        self.KS = np.vstack([self.KS, K(s)])
+        self.MS = np.vstack([self.MS, self.M(s)])
+        return True
+
+    def product(self, alpha: Array) -> Array:
+        """Kα, for an α in the span."""
+        return (self.S @ alpha) @ self.KS
+
+    def model(self) -> Operator:
+        """Block BFGS: σM, with its part on the span replaced by K's."""
+        on_K = self.S @ self.KS.T
+        on_M = self.S @ self.MS.T
+        sigma = max(float(np.median(on_K.diagonal() / on_M.diagonal())), 0.0)
+        root_K = _inverse_root(on_K)
+        root_M = _inverse_root(on_M)
+
+        def product(v: Array) -> Array:
+            K_part = v @ self.KS.T @ root_K @ root_K.T @ self.KS
+            M_part = v @ self.MS.T @ root_M @ root_M.T @ self.MS
+            return sigma * (self.M(v) - M_part) + K_part
+
+        return product
+
+
+def _inverse_root(A: Array) -> Array:
+    """The R for which RRᵀ is the pseudo-inverse of A's symmetric, positive part."""
+    values, vectors = np.linalg.eigh((A + A.T) / 2)
+    keep = values > 1e-10 * np.abs(values).max()
+    return vectors[:, keep] / np.sqrt(values[keep])
+
+
+def _solve_model(dual: _Dual, K: Operator, alpha: Array, goal: float) -> Array:
+    """The dual with kernel K, from the start α, to a gap of `goal`."""
+    if len(alpha) <= DENSE_UP_TO and dual.feasible.total == 1:
+        with contextlib.suppress(np.linalg.LinAlgError):
+            found = _active_set(dual, K(np.eye(len(alpha))), alpha)
+            if dual.gap(found, K(found)) <= goal:
+                return found
+    return _ascend(dual, K, alpha, goal)
+
+
+def _active_set(dual: _Dual, K: Array, alpha: Array) -> Array:
+    """Guess which α are on their bounds, solve for the rest, and repeat until the guess holds.
+
+    This mostly takes a few rounds, but can cycle, so the caller checks the answer.
+    """
+    C = dual.feasible.C
+    P = dual.eta * K + dual.lam * np.eye(len(K))
+    f = dual.centred_f
+    step = 1 / (P.diagonal().max() or 1.0)
+    trial = dual.feasible.project(alpha + step * (f - P @ alpha), near=alpha)
+    for _ in range(20):
+        capped = trial >= C
+        free = np.flatnonzero((trial > 0) & ~capped)
+        alpha = np.where(capped, C, 0.0)
+        # On the free α, f − Pα must equal one level, and Σα must be 1.
+        system = np.ones((len(free) + 1, len(free) + 1))
+        system[:-1, :-1] = P[free][:, free]
+        system[-1, -1] = 0
+        answer = np.linalg.solve(system, np.append((f - P @ alpha)[free], 1 - alpha.sum()))
+        alpha[free] = answer[:-1]
+        level = answer[-1]
+        trial = alpha + step * (f - P @ alpha - level)
+        if np.abs(trial.clip(0, C) - alpha).max() < 1e-12:
+            break
+    return dual.feasible.project(alpha, near=alpha.clip(min=0))
+
+
+def _ascend(dual: _Dual, K: Operator, alpha: Array, goal: float) -> Array:
+    """The dual with kernel K, to a gap of `goal`: accelerated projected gradient with restarts."""
+    feasible = dual.feasible
+
+    def gradient(alpha: Array) -> Array:
+        return dual.centred_f - dual.eta * K(alpha) - dual.lam * alpha
+
+    r = gradient(alpha)
+    ahead = alpha  # α, carried further by the momentum
+    r_ahead = r
+    age = 0  # steps since the momentum was last reset
+    step = feasible.C / (np.ptp(r) or 1.0)
+    for _ in range(1000):
+        new = feasible.project(ahead + step * r_ahead, near=alpha)
+        r_new = gradient(new)
+        move = new - ahead
+        if dual.lam:  # the slope that the constraints do not absorb bounds the gap more cheaply
+            slope = r_new - r_ahead + move / step
+            gap = float(slope @ slope) / (2 * dual.lam)
+        else:  # as `_gap`, in each group
+            slope = feasible.centred(r_new)
+            gap = float(np.where(slope > 0, feasible.C - new, -new) @ slope)
+        if gap <= goal or np.abs(move).max() < 1e-15:
+            return new
+        if step * move @ (r_ahead - r_new) > move @ move:  # too long for the curvature
+            step /= 2
+            continue
+        age = age + 1 if move @ (new - alpha) > 0 else 0
+        momentum = age / (age + 3)
+        ahead = new + momentum * (new - alpha)
+        r_ahead = r_new + momentum * (r_new - r)
+        alpha = new
+        r = r_new
+        step *= 1.1
+    return alpha
+
+
+def _output_kernel(z: Tensor, rows: NDArray[np.int64]) -> Operator:
+    """The guess M: the K of a network whose parameters are its embeddings, plus a small ridge."""
+    used, renumbered = np.unique(rows, return_inverse=True)
+    x = _to_host(z.detach()[torch.from_numpy(used).to(z.device)], "z")
+    rows = renumbered.reshape(-1, 3)
+    on_sphere = np.allclose((x * x).sum(1), 1, atol=0.02)  # unit vectors move only along it
+    floor = 1e-3 * x.var(0).sum() or 1.0
+    if len(rows) > DENSE_UP_TO and len(x) ** 2 <= 32 * len(rows):  # many triplets for their views
+        by_pairs = _guess_by_pairs(x, rows, on_sphere)
+        return lambda v: by_pairs(v) + floor * v
+    A = _output_jacobian(x, rows, on_sphere)
+    A_T = A.T
+    if len(rows) > DENSE_UP_TO:
+        return lambda v: A @ (A_T @ v) + floor * v
+    M = (A @ A_T).toarray() + floor * np.eye(len(rows))
+    return lambda v: v @ M
+
+
+def _output_jacobian(x: Array, rows: NDArray[np.int64], on_sphere: bool) -> Any:
+    """∂f/∂z, as a sparse matrix [n, m × d]."""
+    # ∂f/∂z is z⁻ − z⁺ for the anchor, z⁺ − z for the positive, and z − z⁻ for the negative.
+    blocks = x[rows[:, [2, 1, 0]]] - x[rows[:, [1, 0, 2]]]  # [n, 3, d]
+    if on_sphere:
+        blocks -= (blocks * x[rows]).sum(2, keepdims=True) * x[rows]
+    row_starts = np.arange(0, rows.size + 1, 3)
+    entries = blocks.reshape(rows.size, 1, -1)
+    return scipy.sparse.bsr_array((entries, rows.ravel(), row_starts), (len(rows), x.size))
+
+
+def _guess_by_pairs(x: Array, rows: NDArray[np.int64], on_sphere: bool) -> Operator:
+    """Products with the guess by way of all pairs of views, whose cost ignores the triplets."""
+    m, d = x.shape
+    anchor, positive, negative = rows.T
+    positive_pairs = anchor * m + positive
+    negative_pairs = anchor * m + negative
+    gram = x @ x.T
+
+    def product(v: Array) -> Array:
+        # v·f = ¼ Σ W_ij ‖z_i − z_j‖², whose gradient is ż = (diag(W1) − W) z.
+        W = np.bincount(positive_pairs, v, m * m) - np.bincount(negative_pairs, v, m * m)
+        W = W.reshape(m, m)
+        W = W + W.T
+        W_gram = W @ gram if m <= 2 * d else W @ x @ x.T
+        E = W.sum(1)[:, None] * gram - W_gram  # ż_i · z_j
+        if on_sphere:
+            E -= E.diagonal()[:, None] * gram
+        rates = (E.diagonal() - E - E.T).ravel()  # of the table in `_values`, as z moves along ż
+        return rates[positive_pairs] - rates[negative_pairs]
+
+    return product
+
+
+# Products with K, for any model -------------------------------------------------------------------
+#
+# Kv = J(Jᵀv). Jᵀv is a backward pass, and J times that is a forward pass in forward mode. That pass
+# must compute the same function as the first one did, with the same dropout masks and statistics,
+# and must leave no trace in the model. Most of this section serves those two needs.
+
+ROUGH_FROM = 600  # multiplications for each output of a convolution, on average
+_ONE_THREAD = threading.RLock()  # forward mode, and torch's choice of attention, are global
+
+
+class _NoForwardMode(ValueError):
+    """The model cannot give products with K, so its per-triplet gradients are needed."""
+
+
+class _ReplayablePass(_Pass):
+    """The one forward pass that counts, which can be run again from all that it started with.
+
+    A model is `stateless` if its output depends on nothing that a pass changes, as our encoder's
+    does not. Then nothing is copied until a replay needs it.
+    """
+
+    def __init__(self, model: nn.Module, embed: Any, views: Any, stateless: bool = False) -> None:
+        self.embed = embed
+        self.views = views
+        self.input_ids = {id(leaf) for leaf in tree_leaves(views)}
+        self.gpus = list({w.device for w in model.parameters() if w.is_cuda})
+        self.host_random = torch.get_rng_state()
+        self.gpu_random = [torch.cuda.get_rng_state(gpu) for gpu in self.gpus]
+        self.record = _Recorder()
+        if not stateless:
+            self.before = _State(model, may_change=lambda tensor: True)
+            self.views = _copied(views)  # the model may write to its input
+        # A compiled model has no forward mode, and the first pass must match its replays.
+        with torch.compiler.set_stance("force_eager"), self.record:
+            super().__init__(model, embed, views)
+        if not stateless:
+            self.before.forget_unchanged(self.z.device)
+
+    def kernel(self, f: Tensor, triplets: Tensor) -> "_FastKernel":
+        return _FastKernel(self, f, triplets)
+
+    @cached_property
+    def before(self) -> "_State":
+        """The model as the first pass found it, for replays."""
+        return _State(self.model, may_change=lambda tensor: not tensor.requires_grad)
+
+    @cached_property
+    def after(self) -> "_State":
+        """The model as the first pass left it, for backward passes, which may run layers again."""
+        changed = self.before.copies
+        return _State(self.model, lambda tensor: tensor in changed and not tensor.requires_grad)
+
+    def replay(self, tangents: Iterable[Any], triplets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """z, and the rates of z and of f as each weight moves along its tangent."""
+        _set_up_forward_mode()
+        with torch.random.fork_rng(self.gpus), torch.enable_grad(), forward_ad.dual_level():
+            torch.set_rng_state(self.host_random)
+            for gpu, state in zip(self.gpus, self.gpu_random, strict=True):
+                torch.cuda.set_rng_state(state, gpu)
+            try:
+                lent = self.before.on_loan(tangents)
+                with lent, sdpa_kernel(SDPBackend.MATH), _Replayer(self.record):
+                    z = self.embed(copy.deepcopy(self.views))
+                f_dot = _tangent(_values(z, triplets))
+            except Exception as error:  # most often a layer with no forward-mode rule
+                if _out_of_memory(error):
+                    raise
+                raise _NoForwardMode(str(error).partition("\n")[0]) from error
+            z, z_dot = forward_ad.unpack_dual(z)
+        if f_dot is None or z_dot is None:
+            raise _NoForwardMode("its output carries no forward-mode derivative")
+        return z.detach(), z_dot.detach(), f_dot.detach()
+
+
+_new_pass = partial(_ReplayablePass, stateless=True)  # Seam
+
+
+@cache
+def _set_up_forward_mode() -> None:
+    """On its first use, torch warns about its own JIT. That is silenced here, and only once,
+    since `catch_warnings` makes Python forget which warnings it has shown."""
+    with warnings.catch_warnings(action="ignore"), forward_ad.dual_level():
+        forward_ad.make_dual(torch.zeros(()), torch.zeros(()))
+
+
+class _FastKernel(Kernel):
+    """A K whose products take two passes, and not one for each triplet."""
+
+    def __init__(self, first: _ReplayablePass, f: Tensor, triplets: Tensor) -> None:
+        super().__init__(first.model, f)
+        self.first = first
+        self.triplets = triplets
+
+    @cached_property
+    def weights(self) -> list[Tensor]:
+        """ω: all that the step would train, be it the model's or not, but no mere input."""
+        graph = _graph(self.f)
+        with self.first.after.on_loan():
+            own = _trainable(self.model, self.f, graph)
+        not_trained = self.first.input_ids | self.first.record.temporary_ids
+        weights = [
+            leaf
+            for leaf in _leaves(graph)
+            if isinstance(leaf, nn.Parameter) or id(leaf) not in not_trained
+        ]
+        if not weights:
+            raise ValueError("the model's output does not depend on its parameters")
+        place = {w: i for i, w in enumerate(own)}
+        return sorted(weights, key=lambda w: place.get(w, len(own)))
+
+    def matrix(self) -> Tensor:
+        with self.first.after.on_loan(), torch.enable_grad():
+            return _gram(_jacobian(self.f, self.weights))
+
+    def __call__(self, v: Tensor, rounding: float = 0) -> Tensor:
+        """Kv = J(Jᵀv), in v's precision."""
+        if v.shape != self.f.shape:
+            raise ValueError(f"K takes a tensor of shape {[len(self.f)]}, not {list(v.shape)}")
+        if not all(id(w) in self.first.before.tensors for w in self.weights):
+            raise _NoForwardMode("it trains a tensor that the model did not hold")
+        with _ONE_THREAD:
+            Kv = self.product(v.to(self.f), max(rounding, self.first.record.rounding))
+        return Kv.to(torch.result_type(v, 1.0))
+
+    def rough(self, v: Tensor) -> Tensor:
+        """Kv to within a percent or so, with the convolutions of both its passes in bfloat16."""
+        with _Bfloat16Convolutions():
+            return self(v, rounding=0.02)
+
+    @property
+    def rough_is_quicker(self) -> bool:
+        """By the processor's features and the network's shape, so that runs repeat."""
+        features = torch.cpu.get_capabilities()
+        if not (features.get("avx512_bf16") or features.get("amx_bf16")):
+            return False
+        outputs = [y for _, y, _ in self.first.record.convolutions]
+        in_float32 = all(y.is_cpu and y.dtype == torch.float32 for y in outputs)
+        # The casts cost more than they save unless an output is the sum of many terms.
+        size = sum(y.numel() for y in outputs)
+        return in_float32 and self.first.record.multiplications > ROUGH_FROM * size
+
+    def product(self, v: Tensor, rounding: float) -> Tensor:
+        """Kv in float64, once the replay is shown to be true to within `rounding`."""
+        first = self.first
+        with first.after.on_loan():
+            z_gradient, *step = _gradients(self.f, [first.z, *self.weights], v)  # Jᵀv
+        norm = torch.nn.utils.get_total_norm(step).double()
+        unit = torch.where(norm > 0, norm, 1).to(step[0].dtype)
+        tangents = torch._foreach_div(step, unit)  # at unit length, float16 stays in range
+        del step
+        z, z_dot, f_dot = first.replay(zip(self.weights, tangents, strict=True), self.triplets)
+        Kv = unit * f_dot.double()
+
+        # A model that draws from NumPy's global generator, say, replays as another function.
+        same_output = (z - first.z.detach()).double().norm() <= rounding * z.double().norm()
+        # And v·Kv must equal ‖Jᵀv‖², or the replay had another derivative.
+        mismatch = ((v * Kv).sum() - norm**2).abs()
+        size = unit * z_gradient.double().norm() * z_dot.double().norm()
+        same_derivative = size.isfinite() & (mismatch <= rounding * size)
+        if not (same_output & same_derivative):
+            raise _NoForwardMode("a second forward pass does not agree with the first")
+        return Kv
+
+
+class _Bfloat16Convolutions(TorchDispatchMode):
+    """Casts the inputs of each convolution, and of its backward pass, and casts the result back."""
+
+    CONVOLUTIONS = (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in self.CONVOLUTIONS:
+            return func(*args, **kwargs or {})
+        result = func(*tree_map_only(Tensor, Tensor.bfloat16, args))
+        return tree_map_only(Tensor, Tensor.float, result)
+
+
+class _State:
+    """What a model's modules and their helper objects hold, for passes that must leave no trace."""
+
+    BOOKKEEPING = frozenset(vars(nn.Module()))  # torch's own attributes, which a pass leaves alone
+    COPIED = (set, torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+    def __init__(self, model: nn.Module, may_change: Callable[[Tensor], bool]) -> None:
+        self.modules = list(model.modules())
+        self.stores: list[Any] = []  # the dictionaries in which the model holds things
+        for module in self.modules:
+            self.stores += [module._parameters, module._buffers, vars(module)]
+            self.stores += [vars(x) for x in vars(module).values() if self.is_helper(x)]
+        self.tensors: dict[int, Any] = {}  # by id; `duplicate` fills it
+        self.contents = self.duplicate(self.read(), self.tensors)
+        self.copies = {
+            x: x.detach().clone()
+            for x in self.tensors.values()
+            if isinstance(x, Tensor) and not is_lazy(x) and may_change(x)
+        }
+        self.versions = {x: x._version for x in self.copies if not x.is_inference()}
+
+    def is_helper(self, x: object) -> bool:
+        """Whether x is a plain object, whose attributes may be part of the model's state."""
+        if not hasattr(x, "__dict__") or callable(x):
+            return False
+        return not isinstance(x, (Tensor, ModuleType, dict, *self.COPIED))
+
+    def read(self) -> list[dict[str, Any]]:
+        return [
+            {name: value for name, value in store.items() if name not in self.BOOKKEEPING}
+            for store in self.stores
+        ]
+
+    def write(self, contents: list[dict[str, Any]]) -> None:
+        for store, held in zip(self.stores, contents, strict=True):
+            for name in set(store.keys()) - held.keys() - self.BOOKKEEPING:
+                del store[name]
+            for name, value in held.items():
+                store[name] = value
+
+    def duplicate(self, x: Any, stand_ins: dict[int, Any]) -> Any:
+        """Copy containers and generators. A tensor stays, unless its id has a stand-in."""
+        if x is None or isinstance(x, int | float | str):
+            return x
+        if isinstance(x, Tensor):
+            return stand_ins.setdefault(id(x), x)
+        if isinstance(x, dict | list | deque):
+            twin = copy.copy(x)
+            for key, item in x.items() if isinstance(x, dict) else enumerate(x):
+                new = self.duplicate(item, stand_ins)
+                if new is not item:
+                    twin[key] = new
+            return twin
+        if type(x) is tuple:
+            return tuple(self.duplicate(item, stand_ins) for item in x)
+        if isinstance(x, tuple) and hasattr(x, "_make"):  # a named tuple
+            return x._make(self.duplicate(item, stand_ins) for item in x)
+        if isinstance(x, self.COPIED):
+            return copy.deepcopy(x, stand_ins)
+        return x
+
+    def forget_unchanged(self, device: torch.device) -> None:
+        """Keep only the copies of tensors that were written to, be it through `.data`."""
+        comparable = [
+            x for x, old in self.copies.items() if x.shape == old.shape and not x.is_sparse
+        ]
+        if not comparable:
+            return
+        equal = torch.stack([(x == self.copies[x]).all().to(device) for x in comparable])
+        for x, same_values in zip(comparable, equal.tolist(), strict=True):  # one wait for a GPU
+            untouched = x.is_inference() or x._version == self.versions[x]
+            if same_values and untouched:
+                del self.copies[x]
+
+    @contextlib.contextmanager
+    def on_loan(self, tangents: Iterable[tuple[Tensor, Tensor]] = ()) -> Iterator[None]:
+        """Lend the model a copy of this state, in which some weights may carry tangents."""
+        stand_ins = {}
+        for dtype in {old.dtype for old in self.copies.values()}:
+            alike = {id(x): old for x, old in self.copies.items() if old.dtype == dtype}
+            # Multiplying by True copies any type, and a GPU does the whole list in one operation.
+            stand_ins |= zip(alike, torch._foreach_mul(list(alike.values()), True), strict=True)
+        for w, tangent in tangents:
+            value = stand_ins[id(w)] if id(w) in stand_ins else w.detach()
+            stand_ins[id(w)] = forward_ad.make_dual(value, tangent)
+        own = self.read()
+        try:
+            self.write(self.duplicate(self.contents, stand_ins))
+            for module in self.modules:
+                if isinstance(module, nn.parallel.DistributedDataParallel):
+                    # A pass that does not count must not involve the other ranks.
+                    vars(module)["forward"] = module.module
+                    vars(module)["_static_graph_delay_allreduce_enqueued"] = True
+            with torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            self.write(own)
+
+
+class _Watcher(torch.overrides.TorchFunctionMode):
+    """Sees each torch function that a pass calls, and makes first passes and replays alike."""
+
+    ATTENTION = (F.scaled_dot_product_attention, F.multi_head_attention_forward)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.call(func, args, kwargs or {})
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if "c10d" in (getattr(func, "__module__", "") or ""):
+            raise ValueError(
+                "the forward pass couples the ranks, by a gather or SyncBatchNorm, "
+                "but each solves its own dual; embed its own batch alone"
+            )
+        if func is Tensor.__deepcopy__:  # it would copy the whole data set behind a slice
+            return args[0].detach().clone()
+        if not torch.is_grad_enabled():  # `no_grad` stops gradients, but would let tangents through
+            with forward_ad._set_fwd_grad_enabled(False):
+                return func(*args, **kwargs)
+        if func is F.conv2d and len(args) == 7:  # as nn.Conv2d calls it
+            return self.convolution(*args)
+        if func is F.batch_norm:
+            return self.batch_norm(*args, **kwargs)
+        # Only unfused attention has a forward mode, so the first pass uses it too. Inside a
+        # checkpoint it cannot: the backward pass would run the block again, and fuse it.
+        if func in self.ATTENTION and not _inside_checkpoint():
+            with sdpa_kernel(SDPBackend.MATH):
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def convolution(self, x: Tensor, w: Tensor, b: Tensor | None, *shape: Any) -> Tensor:
+        return F.conv2d(x, w, b, *shape)
+
+    def batch_norm(self, *args: Any, **options: Any) -> Tensor:
+        return F.batch_norm(*args, **options)
+
+
+def _inside_checkpoint() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+class _Recorder(_Watcher):
+    """Notes what replays will need to know about the first pass."""
+
+    def __init__(self) -> None:
+        # Each convolution's input and output, which autograd mostly keeps anyway.
+        self.convolutions: list[tuple[Tensor, Tensor, tuple[int, int]]] = []
+        self.multiplications = 0  # in those convolutions
+        self.temporary_ids: set[int] = set()  # born in the pass, so no optimiser trains them
+        self.rounding = 1e-5  # how far a true replay may differ, at the precisions seen
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = super().call(func, args, kwargs)
+        if not isinstance(result, Tensor):
+            return result
+        if kwargs.get("requires_grad") or not result.requires_grad:
+            self.temporary_ids.add(id(result))
+        elif result.itemsize < 8:
+            coarse = result.itemsize < 4 or not result.is_cpu  # a GPU may round float32 to TF32
+            self.rounding = max(self.rounding, 0.02 if coarse else 1e-3)
+        return result
+
+    def convolution(self, x: Tensor, w: Tensor, b: Tensor | None, *shape: Any) -> Tensor:
+        y = F.conv2d(x, w, b, *shape)
+        self.convolutions.append((x.detach(), y.detach(), (x._version, y._version)))
+        self.multiplications += y.numel() * w.numel() // len(w)
+        return y
+
+
+class _Replayer(_Watcher):
+    """Forward-mode rules for convolutions and BatchNorm that are quicker than torch's own."""
+
+    def __init__(self, record: _Recorder) -> None:
+        self.recorded = iter(record.convolutions)
+
+    def convolution(self, x: Tensor, w: Tensor, b: Tensor | None, *shape: Any) -> Tensor:
+        """Reuse the first pass's output, so that a replay takes two convolutions and not three."""
+        first_x, y, versions = next(self.recorded)
+        w_value, w_dot = forward_ad.unpack_dual(w)
+        overwritten = versions != (first_x._version, y._version)
+        if w_dot is None or overwritten:
+            return F.conv2d(x, w, b, *shape)
+        y_dot = F.conv2d(first_x, w_dot, _tangent(b), *shape)
+        x_dot = _tangent(x)
+        if x_dot is not None:
+            y_dot += F.conv2d(x_dot, w_value, None, *shape)
+        return forward_ad.make_dual(y, y_dot)
+
+    def batch_norm(self, *args: Any, **options: Any) -> Tensor:
+        """BatchNorm's Jacobian in x is symmetric, so its fused backward is its forward rule too."""
+        if not options["training"]:
+            return F.batch_norm(*args, **options)
+        x = args[0]
+        w = options["weight"]
+        b = options["bias"]
+        eps = options["eps"]
+        x_dot, w_dot, b_dot = map(_tangent, (x, w, b))
+        if x_dot is None or w_dot is None or b_dot is None:
+            return torch.native_batch_norm(x, w, b, None, None, True, 0, eps)[0]
+        x, w, b = (forward_ad.unpack_dual(t).primal for t in (x, w, b))
+        y, mean, inverse_std = torch.native_batch_norm(x, w, b, None, None, True, 0, eps)
+        y_dot, _, _ = torch.ops.aten.native_batch_norm_backward(
+            x_dot, x, w, None, None, mean, inverse_std, True, eps, [True, False, False]
+        )
+        # The weight and the bias add (x − mean) × ẇ / std + ḃ.
+        slope = w_dot * inverse_std
+        per_channel = [-1] + [1] * (x.ndim - 2)
+        shift = torch.addcmul(b_dot, mean, slope, value=-1)
+        y_dot.addcmul_(x, slope.view(per_channel))
+        y_dot.add_(shift.view(per_channel))
+        return forward_ad.make_dual(y, y_dot)
+
+
+def _copied(views: Any) -> Any:
+    """A deep copy if one can be made. If not, a replay will fail, and the exact path serves."""
+    with contextlib.suppress(Exception), _Watcher():
+        views = copy.deepcopy(views)
+    return views
+
+
+def _tangent(x: Tensor | None) -> Tensor | None:
+    return None if x is None else forward_ad.unpack_dual(x).tangent
+
+
+# The SVM step, as a rule and as a loss ------------------------------------------------------------
+#
+# These put the solver and the products together: for `run`, and for a training loop of the user's.
+
+# The triplets and bytes up to which the paper's way is taken unasked. Few triplets need nearly as
+# many passes either way. In a tiny network, a product's fixed cost is that of many backward passes.
+EXACT_UP_TO = [(24, 2**30), (128, 2**23)]
+ROUGH_TOL = 0.25  # for a smaller `tol`, correcting rough products costs all that they save
+
+
+def _solve_svm(
+    dual: _Dual, rows: NDArray[np.int64], K: _FastKernel | None, exact: bool, tol: float
+) -> DualSolution:
+    if K is None or not dual.eta:
+        return dual.solve_without_kernel()
+    if not (exact or _exact_is_quicker(len(rows), K.weights)):
+        try:
+            M = _output_kernel(K.first.z, rows)
+            # With a ridge there are too few products to repay the one that confirms rough ones.
+            if K.rough_is_quicker and not dual.lam and tol >= ROUGH_TOL:
+                return _solve_roughly(dual, _on_host(K), _on_host(K.rough), M, tol)
+            return _solve_matrix_free(dual, _on_host(K), M, tol)
+        except _NoForwardMode as cause:
+            remedy = f"the fast step cannot serve this model, since {cause}; use fewer triplets"
+            _require_room(len(rows), K.weights, K.f.device, remedy)
+            warnings.warn(f"using exact gradients for this model: {cause}", stacklevel=3)
+    return dual.solve_exactly(_to_host(K.matrix(), "K"))
+
+
+def _exact_is_quicker(n: int, weights: list[Tensor]) -> bool:
+    """Whether a backward pass for each triplet beats the products. A timing would not repeat."""
+    need = _exact_bytes(n, weights)
+    return any(n <= triplets and need <= memory for triplets, memory in EXACT_UP_TO)
+
+
+def _on_host(product: Callable[[Tensor], Tensor]) -> Operator:
+    return lambda v: _to_host(product(torch.from_numpy(v)), "K")
+
+
+def _family_rule(config: Config, log: Log, f: Tensor, triplets: Tensor, K: _FastKernel) -> Tensor:
+    """Eq. 7 by the fast step, or another member of its family."""
+    if config.exact and _is_eq7(config):
+        return _svm_rule(config, log, f, triplets, K)
+    rows = triplets.numpy(force=True)
+    groups = _groups(rows, per_anchor=config.method == "anchor-svm")
+    dual = _Dual(f, groups, config.C, config.eta, config.ridge)
+    solution = _solve_svm(dual, rows, K, config.exact, config.tol)
+    log |= _svm_log(solution, dual.feasible.C, config.eta)
+    return solution.alpha.to(f)
+
+
+_RULES |= {"svm": _family_rule, "anchor-svm": _family_rule, "sparsemax": _loss_rule}  # Seam
+
+
+def svm_loss(
+    model: nn.Module,
+    views: Any,
+    triplets: Triplets | Callable[[Tensor], Triplets],
+    C: float,
+    *,
+    eta: float = 1.0,
+    ridge: float = 0.0,
+    per_anchor: bool = False,
+    forward: Callable[[Any, Any], Tensor] | None = None,
+    exact: bool = False,
+    tol: float = 0.1,
+    normalize: bool = True,
+) -> tuple[Tensor, DualSolution]:
+    """The dual's value, as a scalar whose gradient is the Δ of Eq. 8; and the dual's solution.
+
+    `model(views)`, or `forward(model, views)`, gives the embeddings [m, d]. `triplets` may be a
+    function that mines them from the detached embeddings; for mined ones, C is raised as far as
+    feasibility needs. The dual is solved from products with K until ‖Δ − Δ*‖ ≤ tol × ‖Δ‖ is
+    certain, or, if `exact`, from per-triplet gradients.
+    """
+    _check_svm_settings(C, eta, ridge, tol)
+    mined = callable(triplets) or _is_columns(triplets)
+    if not mined:  # refuse them now, before a forward pass changes the model
+        groups = _groups(_as_rows(triplets).numpy(force=True), per_anchor)
+        _, sizes = np.unique(groups, return_counts=True)
+        _require_feasible(int(sizes.min()), C, 1 / len(sizes))
+
+    def embed(views: Any) -> Tensor:
+        z = forward(model, views) if forward else model(views)
+        return _as_embeddings(z, normalize)
+
+    # K needs gradients even where the caller has turned them off.
+    needs_gradients = torch.is_grad_enabled() or eta > 0
+    in_inference = torch.is_inference_mode_enabled()
+    torch.clear_autocast_cache()  # a cast that was made under `no_grad` has no gradient
+    with _ONE_THREAD, torch.inference_mode(False), torch.set_grad_enabled(needs_gradients):
+        if in_inference:
+            views = _copied(views)  # autograd refuses inference tensors
+        first = _ReplayablePass(model, embed, views) if eta else None
+        z = first.z if first else embed(views)
+        if callable(triplets):
+            triplets = triplets(z.detach())
+        rows = _as_rows(triplets, len(z), mined).to(z.device)
+        f = _values(z, rows)
+        if len(rows) == 0:
+            solution = DualSolution(f.detach(), f.detach(), 0.0, math.nan, 0.0, "closed-form", 0.0)
+        else:
+            host_rows = rows.numpy(force=True)
+            dual = _Dual(f, _groups(host_rows, per_anchor), C, eta, ridge)
+            K = first.kernel(f, rows) if first else None
+            solution = _solve_svm(dual, host_rows, K, exact, tol)
+    if solution.solver == "matrix-free" and not _is_within(tol, solution, eta):
+        warnings.warn("the SVM step stopped short of tol; its gap bounds the error", stacklevel=2)
+    solution = replace(solution, alpha=solution.alpha.to(f), f=f.detach())
+    zero_with_gradient = (solution.alpha * (f - f.detach())).sum()
+    return solution.value + zero_with_gradient, solution
+
+
+def _check_svm_settings(C: float, eta: float, ridge: float, tol: float) -> None:
+    if not 0 < tol < math.inf:
+        raise ValueError(f"tol is {tol}, but must be positive")
+    if not C > 0:
+        raise ValueError(f"C is {C}, which is infeasible; it must be positive")
+    for name, value in (("eta", eta), ("ridge", ridge)):
+        if not 0 <= value < math.inf:
+            raise ValueError(f"{name} is {value}, but must be finite and not negative")
+
+
+def svm_backward(
+    model: nn.Module, views: Any, triplets: Any, C: float, *, scale: float = 1.0, **options: Any
+) -> DualSolution:
+    """`svm_loss` with its options, and then the backward pass: add scale × Δ to `.grad`."""
+    if not math.isfinite(scale):
+        raise ValueError(f"scale is {scale}, but must be finite")
+    with torch.enable_grad():
+        loss, solution = svm_loss(model, views, triplets, C, **options)
+        if not loss.requires_grad:
+            raise ValueError("there is no gradient; is the model frozen, or in inference?")
+        with torch.autocast(loss.device.type, enabled=False):
+            (scale * loss).backward()
+    return solution
+
+
+def label_triplets(labels: Tensor, n: int | None = None) -> tuple[Tensor, ...]:
+    """As a miner's columns, at most n triplets whose negative alone has another label."""
+    if n is not None and n < 1:
+        raise ValueError(f"n is {n!r}; use 1 or more, or None for all")
+    labels = torch.as_tensor(labels)
+    if labels.ndim != 1:
+        raise ValueError(f"labels must have shape [m], not {list(labels.shape)}")
+
+    # Number the triplets by anchor, then positive, then negative, and draw some of the numbers.
+    _, classes, class_sizes = labels.unique(return_inverse=True, return_counts=True)
+    negatives = len(labels) - class_sizes[classes]
+    counts = (class_sizes[classes] - 1) * negatives
+    ends = counts.cumsum(0)
+    index = _draw(int(counts.sum()), n, labels.device)
+    anchor = torch.searchsorted(ends, index, right=True)
+    within = index - (ends - counts)[anchor]
+    negatives = negatives[anchor]
+
+    # For each anchor that was drawn, list its negatives, then its positives, then itself.
+    drawn, row = anchor.unique(return_inverse=True)
+    kinds = (classes[drawn, None] == classes).byte()
+    kinds.scatter_(1, drawn[:, None], 2)
+    listed = kinds.argsort(dim=1, stable=True)
+    positive = listed[row, negatives + within // negatives]
+    negative = listed[row, within % negatives]
+    return anchor, positive, negative
+
+
+# ==================================================================================================
+# APPENDIX B. YOUR OWN IMAGES
+
+# Folders and archives -----------------------------------------------------------------------------
+#
+# People have images in folders, zips and tars, among the litter of their systems. Decoding them is
+# slow, so the result is cached until a file changes.
+
+IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
+IMAGE_SUFFIXES = {  # HEIC cannot be decoded, and is listed so that it is named rather than skipped
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".pbm", ".jp2", ".avif", ".heic", ".heif"),
+}
+LITTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")  # name prefixes
+
+Tree = dict[Path, tuple[str, ...]]  # each file, with the folders above it, outermost first
+Labelled = dict[Path, str]  # each image, with the name of its class
+
+
+def load_images(path: PathLike, size: int = 32) -> Images:
+    """Read an image, or a folder, zip or tar of them, as squares of `size` px. Cached on disk."""
+    source = Path(path).expanduser().resolve()
+    if not source.exists():
+        raise ValueError(f"{str(path)!r} does not exist; give a folder or archive of images")
+    if not (isinstance(size, int) and size > 0):
+        raise ValueError(f"size is {size!r}, not a number of pixels")
+    files: Tree = _walk(source) if source.is_dir() else {source: ()}
+
+    stamp = _stamp(files)
+    entry = _cache() / f"images-{digest([str(source), size])[:16]}.pt"
+    images = None
+    with contextlib.suppress(ValueError, OSError):  # a missing or damaged entry is made again
+        cached = _load(entry, "stamp", "images")
+        if cached["stamp"] == stamp and CODE is not None:
+            images = Images(**cached["images"])
+    if images is None:
+        _say(f"reading {str(source)!r}")
+        images = _read_source(source, files, size)
+        with contextlib.suppress(OSError):  # the cache only saves time
+            _save(entry, {"stamp": stamp, "images": vars(images)})
+    for note in images.notes:
+        _say(f"note: {note}")
+    return images
+
+
+_read_images = load_images  # Seam
+
+
+def _stamp(files: Tree) -> str:
+    """It changes with this file's text, and with any image's name, size or times."""
+    marks = []
+    for file in files:
+        stat = file.stat() if file.exists() else file.lstat()
+        marks.append((str(file), stat.st_size, stat.st_mtime, stat.st_ctime))
+    return digest([CODE, marks])
+
+
+def _walk(folder: Path, above: tuple[str, ...] = (), seen: tuple[Path, ...] = ()) -> Tree:
+    """Every file under `folder` but litter and our own output, in one order on any file system."""
+    real = folder.resolve()
+    if real in seen:  # links are followed, but not round a loop
+        return {}
+    tree: Tree = {}
+    entries = [(unicodedata.normalize("NFC", entry.name), entry) for entry in folder.iterdir()]
+    for name, entry in sorted(entries):
+        if name.startswith(LITTER) or name in RUN_FILES:
+            continue
+        if not entry.is_dir():
+            tree[entry] = above
+        elif name == "runs" and (real == Path.cwd() or any(entry.rglob("encoder.pt"))):
+            _say(f"note: left out {str(entry)!r}, where runs are kept; rename it if it is data")
+        else:
+            tree |= _walk(entry, (*above, name), (*seen, real))
+    return tree
+
+
+def _read_source(source: Path, files: Tree, size: int) -> Images:
+    if source.is_dir():
+        return _read_tree(files, source, size)
+    if source.suffix.lower() in IMAGE_SUFFIXES:
+        return _read_tree(files, source.parent, size)
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch)
+        left_out = _unpack(source, root)
+        images = _read_tree(_walk(root), root, size)
+    if left_out:
+        images.notes.append(f"left out, as links or devices: {_quoted(left_out)}")
+    return images
+
+
+def _unpack(archive: Path, folder: Path) -> list[str]:
+    """Extract files and folders, and nothing else. Returns the names of the rest."""
+    try:
+        if tarfile.is_tarfile(archive):
+            return _unpack_tar(archive, folder)
+        _unpack_zip(archive, folder)
+        return []
+    except Exception as error:  # each compression library has errors of its own
+        _raise_if_from_system(error, archive)
+        raise ValueError(
+            f"cannot unpack {str(archive)!r} ({error}); give a whole zip or tar, or a folder"
+        ) from error
+
+
+def _unpack_tar(archive: Path, folder: Path) -> list[str]:
+    with tarfile.open(archive) as tar:
+        _require_disk_space(sum(member.size for member in tar), folder)
+        plain = [member for member in tar if member.isfile() or member.isdir()]
+        tar.extractall(folder, plain, filter="data")
+        # A whole tar ends in zeros. Without this check, a cut between files would pass for its end.
+        tar.fileobj.seek(tar.offset)
+        if not tar.fileobj.read(2**20).startswith(bytes(512)):
+            raise ValueError("it is cut short")
+        return [member.name for member in tar if not (member.isfile() or member.isdir())]
+
+
+def _unpack_zip(archive: Path, folder: Path) -> None:
+    with zipfile.ZipFile(archive) as zipped:
+        _require_disk_space(sum(member.file_size for member in zipped.infolist()), folder)
+        for member in zipped.infolist():
+            with contextlib.suppress(UnicodeError):  # macOS writes UTF-8 without saying so
+                member.filename = member.filename.encode("cp437").decode()
+            member.filename = member.filename.replace("\\", "/")  # as Windows may write
+            zipped.extract(member, folder)
+
+
+def _require_disk_space(size: int, folder: Path) -> None:
+    if size >= shutil.disk_usage(folder).free:
+        raise ValueError(f"it would fill the disk of {str(folder)!r}")
+
+
+def _read_tree(files: Tree, root: Path, size: int) -> Images:
+    official = {_READERS[file.name]: file.parent for file in files if file.name in _READERS}
+    if len(official) > 1:
+        raise ValueError("the folder holds CIFAR-10 and STL-10; choose one with --dataset")
+    if official:
+        (folder,) = official.values()
+        return _read_official(folder, size)
+
+    pictures = {
+        file: above for file, above in files.items() if file.suffix.lower() in IMAGE_SUFFIXES
+    }
+    if not pictures:
+        others = _quoted([file.name for file in files]) or "folders"
+        raise ValueError(
+            f"found no images, only {others}; "
+            f"unpack any archives, or convert to {', '.join(IMAGE_FORMATS)}"
+        )
+    train, test = _label(pictures, root.name)
+    classes = sorted(set(train.values()) - {""})
+    unseen = sorted(set(test.values()) - set(classes))
+    if unseen:
+        raise ValueError(
+            f"classes with no training images: {_quoted(unseen)}; "
+            "add or rename them, or give the training folder alone to pretrain on that"
+        )
+
+    notes = []
+    labelled = train | test
+    names = [file.relative_to(root).as_posix() for file in labelled]
+    pixels = torch.from_numpy(_decode_all(root, names, size))
+    number = {name: i for i, name in enumerate(classes)}
+    labels = torch.tensor([number.get(name, -1) for name in labelled.values()])
+    count = len(train)
+    if not classes:
+        notes.append("no class folders: there will be no probe")
+    elif not test:
+        notes.append("no labelled test split: a fixed 20% of each class is the test set")
+        order, count = _split_off_a_fifth(pixels, labels)
+        pixels = pixels[order]
+        labels = labels[order]
+        names = [names[i] for i in order.tolist()]
+    unused = [file.relative_to(root) for file in files if file not in labelled]
+    if unused:
+        notes.append(f"left out, as not images or not in a class of a split: {_quoted(unused)}")
+    tested = set(labels[count:].tolist())
+    untested = [name for name in classes if number[name] not in tested]
+    if untested:
+        notes.append(f"classes with no test images: {_quoted(untested)}")
+    return Images(
+        train=pixels[:count],
+        test=pixels[count:],
+        train_labels=labels[:count],
+        test_labels=labels[count:],
+        classes=classes,
+        notes=notes,
+        train_files=names[:count],
+        test_files=names[count:],
+    )
+
+
+# Pixels -------------------------------------------------------------------------------------------
+#
+# Every image becomes an upright square of 8-bit RGB. Pillow's plain conversion would silently turn
+# deep or transparent images white or black, so those are handled here, or refused by name.
+
+
+def _decode_all(root: Path, names: list[str], size: int) -> NDArray[np.uint8]:
+    pixels = _allocate(len(names), size)
+    unreadable = []
+    deep = {}  # for each image of more than 8 bits, whether it is bright
+    usual_limit = PngImagePlugin.MAX_TEXT_CHUNK
+    PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # image editors write long notes
+    try:
+        for i, name in enumerate(_progress(names, "decoding")):
+            try:
+                with Image.open(root / name, formats=IMAGE_FORMATS) as image:
+                    is_deep = image.mode.startswith("I") or ";16" in str(image.tile)
+                    rgb = _upright_rgb(image, size)
+                    pixels[i] = _square(rgb, size)
+                if is_deep:
+                    deep[name] = _uses_top_bits(rgb)
+            except Exception as error:  # each of Pillow's decoders has errors of its own
+                _raise_if_from_system(error, root / name)
+                unreadable.append(f"{name}: {error}".replace(f"{root}/", ""))
+    finally:
+        PngImagePlugin.MAX_TEXT_CHUNK = usual_limit
+    if unreadable:
+        raise ValueError(f"unreadable images: {_quoted(unreadable)}; convert or remove them")
+    if deep and not any(deep.values()):
+        raise ValueError(
+            f"the 16-bit images ({_quoted(list(deep))}) use at most 12 bits, and would be nearly "
+            "black; scale them to their declared bit depth"
+        )
+    return pixels
+
+
+def _uses_top_bits(rgb: Image.Image) -> bool:
+    """Whether more than a few hot pixels are above a sixteenth of the full brightness."""
+    bright = (np.asarray(rgb).max(2) > 16).sum()
+    return bright > 1 + rgb.width * rgb.height / 1000
+
+
+def _upright_rgb(image: Image.Image, size: int) -> Image.Image:
+    image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes faster at a reduced scale
+    tags = getattr(image, "tag_v2", {})
+    bits = min(16, *tags.get(ExifTags.Base.BitsPerSample, [16]))
+    in_planes = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
+    if in_planes and bits > 8 and image.info["compression"] == "raw":
+        raise ValueError("Pillow misreads an uncompressed 16-bit TIFF with separate planes")
+    image.load()
+    with contextlib.suppress(Exception):  # it turns the pixels first, then may trip on odd tags
+        ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
+        white = 1 if image.mode == "F" else 2**bits - 1
+        grey = np.asarray(image) / np.float32(white)
+        if not (grey.min() >= 0 and grey.max() <= 1):
+            raise ValueError("values are neither 16-bit nor in [0, 1]")
+        image = Image.fromarray(np.rint(255 * grey).astype(np.uint8))
+    if image.has_transparency_data:
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+# Splits and classes -------------------------------------------------------------------------------
+#
+# The folders' names say which images are for training and which class each has. People spell the
+# splits in many ways, and a wrong guess would give a wrong score, so an unclear layout is refused.
+
+TRAIN_NAMES = ("train", "training")
+TEST_NAMES = ("test", "testing", "val", "valid", "validation", "eval", "dev", "holdout")
+FILLER = "(?:sets?|data|images?|imgs?|pics|photos|split)"  # as in training_set
+
+
+def _label(tree: Tree, root: str) -> tuple[Labelled, Labelled]:
+    """The training images, with a class of "" if they have none, and any labelled test images."""
+    splits = _splits(tree)
+    training, tests = splits or (tree, [])
+    depth = _wrappers(training)
+    train = _folder_names(training, depth)
+    if 2 * len(train) <= len(training):  # most images lie loose
+        return dict.fromkeys(training, ""), {}
+    wrappers = [root, *training[min(train)][:depth]]
+    if not splits and not _split_names(wrappers, TRAIN_NAMES):
+        nested = sorted({name for file, name in train.items() if len(tree[file]) > depth + 1})
+        if nested:
+            raise ValueError(
+                f"the folders {_quoted(nested)} hold further folders, so the classes are unclear; "
+                "move the classes under train/, or give the inner folder"
+            )
+    for split in tests:
+        test = _test_classes(split, set(train.values()))
+        if test:
+            return train, test
+    return train, {}
+
+
+def _test_classes(split: Tree, classes: set[str]) -> Labelled:
+    """By the first depth that has a training class, or else by the first with several folders."""
+    deepest = max(len(above) for above in split.values())
+    levels = [_folder_names(split, level) for level in range(deepest)]
+    for names in levels:
+        if classes & set(names.values()):
+            return names
+    for names in levels:
+        if len(set(names.values())) > 1:
+            return names
+    return {}
+
+
+def _split_off_a_fifth(pixels: Tensor, labels: Tensor) -> tuple[Tensor, int]:
+    """An order of the images that ends in a fifth of each class, and the number before those."""
+    generator = np.random.RandomState(0)
+    is_test = torch.zeros(len(labels), dtype=torch.bool)
+    for label in dict.fromkeys(labels.tolist()):
+        members = (labels == label).nonzero()[:, 0]
+        drawn = generator.permutation(len(members))[: (len(members) + 3) // 5]
+        is_test[members[drawn]] = True
+    is_test = is_test[_originals(pixels)]  # a copy goes where its original does
+    return is_test.byte().argsort(stable=True), int((~is_test).sum())
+
+
+def _splits(tree: Tree) -> tuple[Tree, list[Tree]] | None:
+    """The training split and the test splits, from the best down, if the folders are named so."""
+    depth = _wrappers(tree)
+    parts: dict[str, Tree] = defaultdict(dict)
+    for file, folder in _folder_names(tree, depth).items():
+        parts[folder][file] = tree[file][depth + 1 :]
+    test_names = _split_names(parts, TEST_NAMES)
+    for name, rest in _split_names(parts, TRAIN_NAMES).items():
+        tests = [folder for folder, other in test_names.items() if other == rest]
+        trains = [folder for folder in parts if folder == name or folder.casefold() in TRAIN_NAMES]
+        others = [folder for folder in parts if folder not in trains + tests]
+        # A train is also a vehicle, so it takes two of these three signs to make it a split.
+        has_test = bool(tests)
+        stands_alone = all("label" in folder.casefold() for folder in others)  # as in "unlabelled"
+        holds_folders = any(parts[name].values())
+        if has_test + stands_alone + holds_folders >= 2:
+            training = {file: above for folder in trains for file, above in parts[folder].items()}
+            return training, [parts[folder] for folder in tests]
+    return None
+
+
+def _split_names(folders: Iterable[str], words: Sequence[str]) -> dict[str, str]:
+    """The folders that one of `words` names, the likeliest first, each with the rest of its name.
+
+    The rest of "pets-train_set" is "pets", which pairs it with "PetsTest".
+    """
+    word = f"(?:^| ){FILLER}?({'|'.join(words)}){FILLER}*(?= |$)"
+    ranked = []
+    for folder in folders:
+        spaced = re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", " ", folder).casefold()
+        match = re.search(word, spaced)
+        if match:
+            rest = re.sub(rf"{word}|\b{FILLER}+\b| ", "", spaced)
+            is_decorated = folder.casefold() != match[1]
+            ranked.append((rest, is_decorated, words.index(match[1]), folder))
+    return {folder: rest for rest, _, _, folder in sorted(ranked)}
+
+
+def _folder_names(tree: Tree, level: int) -> Labelled:
+    return {file: above[level] for file, above in tree.items() if len(above) > level}
+
+
+def _wrappers(tree: Tree, level: int = 0) -> int:
+    """How many folders wrap the images, leaving aside stray ones such as a preview."""
+    names = _folder_names(tree, level).values()
+    wraps = len(set(names)) == 1 and 2 * len(names) > len(tree)
+    return _wrappers(tree, level + 1) if wraps else level
+
+
+# A notebook's cell is also called __main__, but the flags there are its kernel's.
+if __name__ == "__main__" and "get_ipython" not in globals():
     main()
