@@ -25,6 +25,7 @@ case "${1:-}" in
     quick) program=(studies paper.quick "$1"); unset 'needs[4]' ;;
     cifar10 | stl10) program=(studies paper.table "$1" --dataset "$1") ;;
     controls) program=(studies paper.controls "$1" --dataset cifar10) ;;
+    ensemble) program=(studies paper.ensemble "$1") ;;
     triplets) program=(studies paper.triplets "$1") ;;
     fewshot) program=(studies paper.fewshot "$1"); needs+=(timm pytorch_metric_learning) ;;
     bench) program=(studies benchmarks.step "$1") ;;

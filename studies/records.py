@@ -2,12 +2,12 @@
 
 import functools
 import json
+import math
 import subprocess
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 
 import ocsvm_contrastive as oc
@@ -21,16 +21,22 @@ SHIPPED = Path(__file__).parent / "results"
 def commit() -> str:
     """The commit of the running code, marked if that has been edited since."""
     command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+    root = Path(oc.__file__).parent
     try:
-        root = Path(oc.__file__).parent
         return subprocess.check_output(command, cwd=root, text=True, stderr=subprocess.PIPE).strip()
     except (OSError, subprocess.CalledProcessError):
         return "unknown"
 
 
 def new(config: dict[str, Any], device: str = "cpu", **scores: Any) -> Record:
-    about = {"commit": commit(), **oc.environment(torch.device(device))}
-    line = {"format_version": FORMAT_VERSION, "config": config} | about | scores
+    line = {
+        "format_version": FORMAT_VERSION,
+        "config": config,
+        "commit": commit(),
+        **oc.environment(torch.device(device)),
+        "stretches": [oc.stretch(torch.device(device), config.get("bfloat16", False))],
+        **scores,
+    }
     return json.loads(json.dumps(line))  # as it will be read back
 
 
@@ -51,11 +57,24 @@ def write(path: Path, found: Iterable[Record]) -> None:
         file.write("".join(json.dumps(record) + "\n" for record in found).encode())
 
 
-def put(path: Path, record: Record, key: Callable[[Record], object]) -> None:
+def put(path: Path, record: Record, key: Callable[[Record], object] = oc.identity) -> None:
     """Add a line, in place of any with the same key. Processes may share the file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(path.with_name(f".{path.name}.lock")):
-        write(path, [*(line for line in read(path) if key(line) != key(record)), record])
+    with oc.locked(path.with_name(f".{path.name}.lock"), wait=math.inf):
+        others = [line for line in read(path) if key(line) != key(record)]
+        write(path, [*others, record])
+
+
+def reusable(path: Path, wanted: Record, resume: bool) -> Record | None:
+    """The line of the wanted run, if the file has one. One that other code made needs --resume."""
+    for line in read(path):
+        if oc.identity(line) == oc.identity(wanted):
+            if not (resume or oc.made_by_this_file(line)):
+                raise ValueError(
+                    f"{str(path)!r} holds runs that other code made; "
+                    "add --resume, or choose another --out"
+                )
+            return line
+    return None
 
 
 def settled(record: Record) -> bool:
@@ -63,10 +82,10 @@ def settled(record: Record) -> bool:
     return record.get("accuracy") is not None or record.get("diverged", False)
 
 
-def identity(record: Record) -> dict[str, Any]:
-    """All that decides a run: its settings, its images, and any code besides the module's."""
-    images = {"images": record["data_checksum"][:8]} if "data_checksum" in record else {}
-    return record["config"] | images | record.get("code", {})
+def has_sound_probe(record: Record) -> bool:
+    """Before records named their code, the cached probe was a fit that might not converge."""
+    last = record.get("stretches", [{}])[-1]
+    return record["config"]["probe"] == "augmented" or last.get("code") is not None
 
 
 def comparable(found: Iterable[Record], row: Collection[str], free: Collection[str]) -> list[Any]:
@@ -76,14 +95,17 @@ def comparable(found: Iterable[Record], row: Collection[str], free: Collection[s
     differ in nothing but the seed.
     """
     tables: dict[str, tuple[dict[str, Any], list[Record]]] = {}
-    firsts: dict[str, dict[str, Any]] = {}
+    firsts: dict[str, dict[str, Any]] = {}  # the first run of each row
     for record in found:
-        own = dict(sorted(identity(record).items()))
-        shared = {k: v for k, v in own.items() if k not in {*row, *free, "seed"}}
-        first = firsts.setdefault(json.dumps([shared, [own.get(k) for k in row]]), own)
-        shared |= {k: own.get(k) for k in free if own.get(k) != first.get(k)}
-        tables.setdefault(json.dumps(shared), (shared, []))[1].append(record)
-    return [*tables.values()]
+        own = dict(sorted(oc.identity(record).items()))
+        shared = {name: value for name, value in own.items() if name not in {*row, *free, "seed"}}
+        place = json.dumps([shared, [own.get(name) for name in row]])
+        first = firsts.setdefault(place, own)
+        # A run that differs from its row's first in a free setting starts another table.
+        shared |= {name: own.get(name) for name in free if own.get(name) != first.get(name)}
+        _, members = tables.setdefault(json.dumps(shared), (shared, []))
+        members.append(record)
+    return list(tables.values())
 
 
 def where(found: Iterable[Record], **settings: Any) -> list[Record]:
@@ -94,6 +116,7 @@ def grouped(found: Iterable[Record], *names: str) -> dict[Any, list[Record]]:
     """By the value of one setting, or the tuple of several, in order of appearance."""
     groups: dict[Any, list[Record]] = {}
     for record in found:
-        key = tuple(record["config"][name] for name in names)
-        groups.setdefault(key if len(names) > 1 else key[0], []).append(record)
+        values = tuple(record["config"][name] for name in names)
+        key = values if len(names) > 1 else values[0]
+        groups.setdefault(key, []).append(record)
     return groups

@@ -28,25 +28,43 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
 
 def spread(values: Iterable[float], digits: int = 1) -> str:
     """Mean ± sample standard deviation; a single value stands alone."""
-    x = list(values)
-    if len(x) < 2:
-        return f"{x[0]:.{digits}f}" if x else NOT_RUN
-    return f"{np.mean(x):.{digits}f} ± {np.std(x, ddof=1):.{digits}f}"
+    values = list(values)
+    if not values:
+        return NOT_RUN
+    if len(values) == 1:
+        return f"{values[0]:.{digits}f}"
+    return f"{np.mean(values):.{digits}f} ± {np.std(values, ddof=1):.{digits}f}"
 
 
-def spreads(seeds: list[Record], keys: Iterable[str]) -> list[str]:
-    """Each key's spread over the finished seeds that record it."""
-    done = [r for r in seeds if r["accuracy"] is not None]
-    return [spread(r[key] for r in done if key in r) for key in keys]
+def values(seeds: list[Record], key: str) -> list[float]:
+    """A figure of each finished seed that has it."""
+    finished = [seed for seed in seeds if seed["accuracy"] is not None]
+    if key == "accuracy":
+        finished = [seed for seed in finished if records.has_sound_probe(seed)]
+    return [seed[key] for seed in finished if key in seed]
 
 
-def accuracy(seeds: list[Record]) -> str:
-    """Of the seeds that have finished, with a count of those that went wrong."""
-    done = [r for r in seeds if r["accuracy"] is not None]
-    counts = {fault: sum(r.get(fault, 0) for r in seeds) for fault in ("collapsed", "diverged")}
-    notes = [f"{n} {fault}" for fault, n in counts.items() if n]
-    mean = [spread(r["accuracy"] for r in done)] if done or not seeds else []
-    return ", ".join(mean + notes) or "unfinished"
+def score(seeds: list[Record], key: str = "accuracy") -> str:
+    """Over the seeds that have finished, with a count of those that went wrong."""
+    if not seeds:
+        return NOT_RUN
+    notes = []
+    if any(seed["accuracy"] is not None for seed in seeds):
+        notes.append(spread(values(seeds, key)))
+    for fault in ("collapsed", "diverged"):
+        count = sum(seed.get(fault, False) for seed in seeds)
+        if count:
+            notes.append(f"{count} {fault}")
+    return ", ".join(notes) or "unfinished"
+
+
+def score_columns(found: list[Record]) -> dict[str, str]:
+    """The heading and the key of each score that these runs have."""
+    sound = [record for record in found if records.has_sound_probe(record)]
+    if not sound:
+        return {"kNN": "knn_accuracy"}
+    probe = "The paper's probe" if sound[0]["config"]["probe"] == "augmented" else "Cached probe"
+    return {probe: "accuracy", "kNN": "knn_accuracy"}
 
 
 def separately(
@@ -56,12 +74,17 @@ def separately(
     free: Sequence[str] = (),
 ) -> Parts:
     """A report for each set of comparable runs. If there are several, each says what it is."""
-    tables, page = records.comparable(found, row, free), Parts()
+    tables = records.comparable(found, row, free)
     if len(tables) < 2:
         return parts(found)
+    page = Parts()
     for i, (shared, lines) in enumerate(tables):
-        own = [k for k in shared if any(other.get(k) != shared[k] for other, _ in tables)]
-        caption = "With " + (", ".join(f"{k} {shared[k]}" for k in own) or "the first settings")
+        distinctions = [
+            f"{name} {value}"
+            for name, value in shared.items()
+            if any(other.get(name) != value for other, _ in tables)
+        ]
+        caption = "With " + (", ".join(distinctions) or "the first settings")
         for name, part in parts(lines).items():
             if isinstance(part, str):
                 page[name] = f"{page.get(name, '')}\n\n{caption}:\n\n{part}".strip()
@@ -77,11 +100,14 @@ def exponent(x: Sequence[float], y: Sequence[float]) -> float:
 
 
 def hardware(found: Iterable[Record]) -> str:
-    def describe(r: Record) -> str:
-        machine = "{device}, threads: {threads}".format(**r["hardware"])
-        return f"{machine}, torch {r['versions']['torch']}"
-
-    return f"Hardware: {'; '.join(sorted(set(map(describe, found)))) or 'none yet'}."
+    """Each machine that made a part of these runs."""
+    machines = set()
+    for record in found:
+        for maker in record.get("stretches", [record]):
+            if "hardware" in maker:
+                device = "{device}, threads: {threads}".format(**maker["hardware"])
+                machines.add(f"{device}, torch {maker['versions']['torch']}")
+    return f"Hardware: {'; '.join(sorted(machines)) or 'none yet'}."
 
 
 def panels(count: int = 1, **options: Any) -> tuple[Figure, Any]:
@@ -100,9 +126,10 @@ def style(i: int, marked: bool = True) -> dict[str, Any]:
 
 def band(axes: Any, x: Sequence[float], seeds: Sequence[Sequence[float]], **look: Any) -> None:
     """A line through the means, with a bar of one standard deviation over each point's seeds."""
-    means = [np.mean(values) if len(values) else np.nan for values in seeds]
-    errors = [np.std(values, ddof=1) if len(values) > 1 else np.nan for values in seeds]
-    axes.errorbar(x, means, errors if max(map(len, seeds), default=0) > 1 else None, **look)
+    means = [np.mean(point) if len(point) else np.nan for point in seeds]
+    errors = [np.std(point, ddof=1) if len(point) > 1 else np.nan for point in seeds]
+    has_errors = any(len(point) > 1 for point in seeds)
+    axes.errorbar(x, means, errors if has_errors else None, **look)
 
 
 def publish(stem: Path, parts: Parts) -> None:

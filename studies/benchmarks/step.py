@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import ocsvm_contrastive as oc
 from studies import flags, records, report
 from studies.benchmarks.process import apart, peak_mib
-from studies.grid import ANCHOR_SVM
+from studies.cells import ANCHOR_SVM
 from studies.records import Record
 
 C = 0.15

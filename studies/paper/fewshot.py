@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import ocsvm_contrastive as oc
 from studies import flags, records, report
-from studies.grid import ANCHOR_SVM
+from studies.cells import ANCHOR_SVM
 from studies.records import Record
 
 NETWORK = "resnet18.a1_in1k"

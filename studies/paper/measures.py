@@ -9,7 +9,7 @@ from scipy.stats import spearmanr
 from torch import Tensor
 
 import ocsvm_contrastive as oc
-from studies.grid import ANCHOR_SVM
+from studies.cells import ANCHOR_SVM
 from studies.paper import negatives
 
 ETAS = (0, 0.01, 0.1, 1)

@@ -1,0 +1,109 @@
+"""The headline: our cells at 100 triplets beside the paper's, and the figures behind its claims."""
+
+import statistics
+from typing import Any
+
+from studies import records, report
+from studies.paper import printed
+from studies.records import Record
+
+SIZES = {"full size": {"width": 64, "stem_stride": 1}, "small": {"width": 16, "stem_stride": 2}}
+DATASETS = {"cifar10": "CIFAR-10", "stl10": "STL-10"}
+
+
+def seeds_of(found: list[Record], size: str, method: str, triplets: Any) -> list[Record]:
+    """The runs of one cell of the paper's protocol."""
+    cell = {"method": method, "triplets": triplets, "label": ""}
+    return records.where(found, **printed.PROTOCOL, **SIZES[size], **cell)
+
+
+def headline(found: list[Record], dataset: str) -> str:
+    """Three rows at 100 triplets, and a line with the two cells that give them their scale."""
+    found = records.where(found, dataset=dataset)
+
+    def figures(method: str, triplets: Any) -> list[str]:
+        ours = [report.score(seeds_of(found, size, method, triplets)) for size in SIZES]
+        return [printed.cell(dataset, method, triplets), *ours]
+
+    header = ["At 100 triplets", "The paper", "Ours, full size", "Ours, small network"]
+    rows = [[printed.NAMES[method], *figures(method, 100)] for method in printed.METHODS]
+    _, *untrained = figures("none", 100)
+    scale = (
+        "The untrained encoder: {} at full size, and {} when small. ".format(*untrained)
+        + "DCL on all triplets: {} in the paper, {} at full size, and {} when small."
+    ).format(*figures("dcl", "all"))
+    return f"{report.table(header, rows)}\n\n{scale}"
+
+
+def full_size(found: list[Record]) -> str:
+    """Each full-size run, with how far it has come."""
+    rows = []
+    for record in records.where(found, **SIZES["full size"]):
+        config = record["config"]
+        if records.settled(record):
+            state = "finished"
+        else:
+            reached = record.get("reached", {"steps": 0, "probe_steps": 0})
+            state = "{steps:,} training steps, {probe_steps:,} of the probe".format(**reached)
+        scores = [report.score([record], key) for key in ("accuracy", "knn_accuracy")]
+        rows.append([config["label"] or config["method"], config["triplets"], state, *scores])
+    header = ["Method", "Triplets", "State", "The paper's probe", "kNN"]
+    return report.table(header, sorted(rows, key=str))
+
+
+def claims(found: list[Record]) -> str:
+    """The figure that decides each of the paper's claims, for its tables and for ours."""
+    header = ["The paper's claim", "Figure", "The paper", "Ours, small network", "Verdict"]
+    theirs = [_deciding_figures(printed.PAPER[dataset]) for dataset in DATASETS]
+    ours = [_deciding_figures(_means(records.where(found, dataset=name))) for name in DATASETS]
+    wording = [
+        ("The SVM leads both losses at every count.", "counts of five at which it leads", "{}"),
+        ("It leads by about 12 points at 100 triplets.", "its lead over the better loss", "{:.1f}"),
+        ("It gains with more triplets.", "its gain from 20 to 100", "{:.1f}"),
+        ("The losses on all triplets beat it.", "the better one's lead over it", "{:.1f}"),
+    ]
+    rows = []
+    for i, (claim, figure, form) in enumerate(wording):
+        cells = [" and ".join(form.format(side[i]) for side in pair) for pair in (theirs, ours)]
+        rows.append([claim, figure, *cells, _verdict([x[i] for x in theirs], [x[i] for x in ours])])
+    return report.table(header, rows)
+
+
+def _means(found: list[Record]) -> dict[str, list[float]]:
+    """Our small network's table, in the form of the paper's."""
+    table = {}
+    for method in printed.METHODS:
+        cells = [seeds_of(found, "small", method, n) for n in printed.COLUMNS]
+        accuracies = [report.values(seeds, "accuracy") for seeds in cells]
+        table[method] = [statistics.mean(cell) for cell in accuracies if cell]
+    return table
+
+
+def _deciding_figures(table: dict[str, list[float]]) -> list[float]:
+    svm = table["svm"][:5]
+    better_loss = list(map(max, table["infonce"], table["dcl"]))
+    leads = [ours - theirs for ours, theirs in zip(svm, better_loss, strict=False)]
+    return [sum(lead > 0 for lead in leads), leads[-1], svm[-1] - svm[0], better_loss[-1] - svm[-1]]
+
+
+def _verdict(theirs: list[float], ours: list[float]) -> str:
+    """By the smaller share of the paper's figure that we find on the two data sets."""
+    share = min(our / their for our, their in zip(ours, theirs, strict=True))
+    if share >= 0.5:
+        return "reproduced"
+    return "far weaker" if share >= 0.1 else "not reproduced"
+
+
+def by_score(found: list[Record], trials: dict[str, list[Record]]) -> str:
+    """Both scores at 100 triplets, with the tuned contestants of STL-10 below the untuned ones."""
+    rows = []
+    for dataset, name in DATASETS.items():
+        for method in printed.METHODS:
+            seeds = seeds_of(records.where(found, dataset=dataset), "small", method, 100)
+            rows.append([name, printed.NAMES[method], seeds])
+    rows += [["STL-10", label, seeds] for label, seeds in trials.items()]
+    lines = [
+        [name, method, report.score(seeds), report.score(seeds, "knn_accuracy")]
+        for name, method, seeds in rows
+    ]
+    return report.table(["Data", "At 100 triplets", "The paper's probe", "kNN"], lines)
