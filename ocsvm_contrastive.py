@@ -701,7 +701,7 @@ def _solve_cvxopt(K: Array, f: Array, C: float, A: Array) -> ArrayLike:
 
 def _solve_scipy(K: Array, f: Array, C: float, A: Array) -> ArrayLike:
     def value_and_gradient(alpha: Array) -> tuple[float, Array]:
-        return 0.5 * alpha @ K @ alpha - alpha @ f, K @ alpha - f
+        return float(0.5 * alpha @ K @ alpha - alpha @ f), K @ alpha - f
 
     group_sizes = A.sum(1) @ A
     uniform = 1 / (len(A) * group_sizes)
@@ -1224,6 +1224,13 @@ _RULES: dict[str, Callable[..., Tensor]] = {  # Seam
 }
 
 
+def method_rule(config: Config, log: Log) -> Rule:
+    """The rule of a run's method, which adds its figures to `log`."""
+    if config.method not in _RULES:
+        raise ValueError(f"this file has no rule for --method {config.method}; choose another")
+    return partial(_RULES[config.method], config, log)
+
+
 def _users_rule(rule: Rule, f: Tensor, triplets: Tensor, K: Kernel) -> Tensor:
     """Call a rule on copies of its arguments, and check its answer."""
     _to_host(f, "f")  # raises if the run has diverged, which is not the rule's fault
@@ -1258,12 +1265,7 @@ def train_step(
 ) -> tuple[Tensor, Log]:
     """Add Σ α_i ∇f_i to `.grad`, with α by `rule` or else the method's. Returns α and a log."""
     log: Log = {}
-    if rule:
-        rule = partial(_users_rule, rule)
-    elif config.method in _RULES:
-        rule = partial(_RULES[config.method], config, log)
-    else:
-        raise ValueError(f"this file has no rule for --method {config.method}; choose another")
+    rule = partial(_users_rule, rule) if rule else method_rule(config, log)
     device_type = "cuda" if views.is_cuda else "cpu"
     autocast = torch.autocast(device_type, torch.bfloat16, config.bfloat16, cache_enabled=False)
 
@@ -1894,6 +1896,7 @@ def shapes(size: int, train: int = 2048, test: int = 1024) -> Images:
 # Stored files -------------------------------------------------------------------------------------
 
 FORMAT_VERSION = 2
+STALE_AFTER = 10  # seconds of waiting for a lock that may have outlived its holder
 RUN_FILES = ("result.json", "checkpoint.pt", "encoder.pt")
 Stored = dict[str, Any]  # the content of one of those
 
@@ -1906,15 +1909,12 @@ class Busy(ValueError):
 def locked(path: Path, wait: float = 0) -> Iterator[None]:
     """Hold a lock among processes, after waiting for it up to that many seconds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path)
-    with contextlib.suppress(filelock.Timeout):
-        lock.acquire(timeout=0)
-    # The system lifts a killed holder's lock. But where it has no `flock`, filelock has by now
-    # fallen back on a plain file, which stays behind and must not be awaited for ever.
-    may_be_stale = isinstance(lock, filelock.SoftFileLock)
+    # The system lifts a killed holder's lock. Where it cannot, a plain file serves as the lock.
+    # That would stay behind, so it must not be awaited for ever.
+    may_be_stale = _lacks_flock(path.parent)
+    lock = filelock.SoftFileLock(path) if may_be_stale else filelock.FileLock(path)
     try:
-        if not lock.is_locked:
-            lock.acquire(timeout=min(wait, 10 if may_be_stale else 1e9))
+        lock.acquire(timeout=min(wait, STALE_AFTER if may_be_stale else 1e9))
     except filelock.Timeout:
         remedy = f"if none is, remove {str(path)!r}" if may_be_stale else "choose another --out"
         raise Busy(f"another run is using {str(path.parent)!r}; {remedy}") from None
@@ -1922,6 +1922,20 @@ def locked(path: Path, wait: float = 0) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _lacks_flock(folder: Path) -> bool:
+    """As some clusters' file systems do. Windows has locks of its own."""
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    with tempfile.TemporaryFile(dir=folder) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH)
+        except OSError:
+            return True
+    return False
 
 
 @contextlib.contextmanager
@@ -2551,7 +2565,8 @@ def stretch(device: torch.device, bfloat16: bool = False) -> dict[str, Any]:
     """What is making a run now: the code, the libraries, the processor and the precision."""
     precision = "bfloat16" if bfloat16 else "float32"
     if device.type == "cuda":  # it may round float32 to TF32
-        precision += f", convolutions {torch.backends.cudnn.conv.fp32_precision}"
+        cudnn: Any = torch.backends.cudnn
+        precision += f", convolutions {cudnn.conv.fp32_precision}"
         precision += f", matrix products {torch.backends.cuda.matmul.fp32_precision}"
     return {"code": CODE, **environment(device), "precision": precision}
 
@@ -3319,7 +3334,7 @@ class _State:
     @contextlib.contextmanager
     def on_loan(self, tangents: Iterable[tuple[Tensor, Tensor]] = ()) -> Iterator[None]:
         """Lend the model a copy of this state, in which some weights may carry tangents."""
-        stand_ins = {}
+        stand_ins: dict[int, Any] = {}
         for dtype in {old.dtype for old in self.copies.values()}:
             alike = {id(x): old for x, old in self.copies.items() if old.dtype == dtype}
             # Multiplying by True copies any type, and a GPU does the whole list in one operation.
@@ -3445,12 +3460,9 @@ class _Replayer(_Watcher):
         y_dot, _, _ = torch.ops.aten.native_batch_norm_backward(
             x_dot, x, w, None, None, mean, inverse_std, True, eps, [True, False, False]
         )
-        # The weight and the bias add (x − mean) × ẇ / std + ḃ.
-        slope = w_dot * inverse_std
-        per_channel = [-1] + [1] * (x.ndim - 2)
-        shift = torch.addcmul(b_dot, mean, slope, value=-1)
-        y_dot.addcmul_(x, slope.view(per_channel))
-        y_dot.add_(shift.view(per_channel))
+        # The weight and the bias add (x − mean) × ẇ / std + ḃ, which is BatchNorm in eval mode.
+        variance = inverse_std.pow(-2)
+        y_dot += torch.native_batch_norm(x, w_dot, b_dot, mean, variance, False, 0, 0)[0]
         return forward_ad.make_dual(y, y_dot)
 
 
@@ -3471,8 +3483,8 @@ def _tangent(x: Tensor | None) -> Tensor | None:
 
 # The triplets and bytes up to which the paper's way is taken unasked. Few triplets need nearly as
 # many passes either way. In a tiny network, a product's fixed cost is that of many backward passes.
-EXACT_UP_TO = [(24, 2**30), (128, 2**23)]
-ROUGH_TOL = 0.25  # for a smaller `tol`, correcting rough products costs all that they save
+EXACT_UP_TO = [(24, 2**30), (64, 2**21)]
+LOOSE_TOL = 0.25  # from here on a step needs about half the products, and rough ones will do
 
 
 def _solve_svm(
@@ -3480,12 +3492,13 @@ def _solve_svm(
 ) -> DualSolution:
     if K is None or not dual.eta:
         return dual.solve_without_kernel()
-    if not (exact or _exact_is_quicker(len(rows), K.weights)):
+    if not (exact or _exact_is_quicker(len(rows), K.weights, tol)):
         try:
             M = _output_kernel(K.first.z, rows)
             # With a ridge there are too few products to repay the one that confirms rough ones.
-            if K.rough_is_quicker and not dual.lam and tol >= ROUGH_TOL:
-                return _solve_roughly(dual, _on_host(K), _on_host(K.rough), M, tol)
+            if K.rough_is_quicker and not dual.lam and tol >= LOOSE_TOL:
+                with contextlib.suppress(_NoForwardMode):  # bfloat16 alone may be at fault
+                    return _solve_roughly(dual, _on_host(K), _on_host(K.rough), M, tol)
             return _solve_matrix_free(dual, _on_host(K), M, tol)
         except _NoForwardMode as cause:
             remedy = f"the fast step cannot serve this model, since {cause}; use fewer triplets"
@@ -3494,10 +3507,11 @@ def _solve_svm(
     return dual.solve_exactly(_to_host(K.matrix(), "K"))
 
 
-def _exact_is_quicker(n: int, weights: list[Tensor]) -> bool:
+def _exact_is_quicker(n: int, weights: list[Tensor], tol: float) -> bool:
     """Whether a backward pass for each triplet beats the products. A timing would not repeat."""
     need = _exact_bytes(n, weights)
-    return any(n <= triplets and need <= memory for triplets, memory in EXACT_UP_TO)
+    share = 0.5 if tol >= LOOSE_TOL else 1
+    return any(n <= share * triplets and need <= memory for triplets, memory in EXACT_UP_TO)
 
 
 def _on_host(product: Callable[[Tensor], Tensor]) -> Operator:
@@ -3538,7 +3552,7 @@ def svm_loss(
     `model(views)`, or `forward(model, views)`, gives the embeddings [m, d]. `triplets` may be a
     function that mines them from the detached embeddings; for mined ones, C is raised as far as
     feasibility needs. The dual is solved from products with K until ‖Δ − Δ*‖ ≤ tol × ‖Δ‖ is
-    certain, or, if `exact`, from per-triplet gradients.
+    certain, or from per-triplet gradients if `exact` asks for those or they are quicker.
     """
     _check_svm_settings(C, eta, ridge, tol)
     mined = callable(triplets) or _is_columns(triplets)
@@ -3800,7 +3814,8 @@ def _read_tree(files: Tree, root: Path, size: int) -> Images:
     elif not test:
         notes.append("no labelled test split: a fixed 20% of each class is the test set")
         order, count = _split_off_a_fifth(pixels, labels)
-        pixels = pixels[order]
+        for line in pixels.unbind(2):  # a line at a time, so that the set is never held twice
+            line.copy_(line[order])
         labels = labels[order]
         names = [names[i] for i in order.tolist()]
     unused = [file.relative_to(root) for file in files if file not in labelled]

@@ -9,11 +9,14 @@ usage: bash reproduce.sh COMMAND [flags]      (COMMAND --help lists its flags)
   test             the proofs and all other tests
   cifar10, stl10   the paper's table and figures
   controls         a fair contest, with every method tuned; --rule enters your own
+  ensemble         the title's claim, measured along training runs
   triplets RUN     the triplets that the SVM weights most and least, for a finished run
   fewshot          fine-tuning a pretrained network on a few labelled images
-  bench            time, memory and error of the SVM steps
+  speed            the default SVM step against the paper's way, as users call it
+  bench            time, memory and error of one step, beside its rivals
   agreement        the fast step's true error, along a training run
-  loading          time and memory of reading images
+  rounding         how far bfloat16 and TF32 move a step
+  scale, loading   time and memory of the other features, and of reading images
   overlap, biases, drift   the companion papers' experiments
   docs             rebuild the docs' tables and pictures from studies/results
 TEXT
@@ -29,10 +32,10 @@ case "${1:-}" in
     triplets) program=(studies paper.triplets "$1") ;;
     fewshot) program=(studies paper.fewshot "$1"); needs+=(timm pytorch_metric_learning) ;;
     bench) program=(studies benchmarks.step "$1") ;;
-    agreement | loading) program=(studies "benchmarks.$1" "$1") ;;
+    speed | agreement | rounding | scale | loading) program=(studies "benchmarks.$1" "$1") ;;
     overlap | biases | drift) program=(studies "companions.$1" "$1") ;;
     docs) program=(studies docs "$1") ;;
-    test) program=(pytest); needs+=(cvxopt hypothesis pytest sklearn) ;;
+    test) program=(pytest); needs+=(hypothesis pytest sklearn) ;;
     -h | --help) usage; exit ;;
     *) usage >&2; exit 2 ;;
 esac

@@ -10,26 +10,60 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from studies import flags, records, report
-from studies.benchmarks import agreement, loading, step
+from studies.benchmarks import agreement, loading, rounding, scale, speed, step
 from studies.companions import biases, drift, overlap
-from studies.paper import controls, fewshot, quick, table
+from studies.paper import controls, ensemble, fewshot, printed, quick, summary, table
 
 ROOT = Path(__file__).resolve().parent.parent
-STUDIES = {"fewshot": fewshot, "quick": quick}
-STUDIES |= {"bench": step, "agreement": agreement, "loading": loading}
-STUDIES |= {"overlap": overlap, "biases": biases, "drift": drift}
+STUDIES = {
+    "ensemble": ensemble,
+    "fewshot": fewshot,
+    "quick": quick,
+    "speed": speed,
+    "bench": step,
+    "agreement": agreement,
+    "rounding": rounding,
+    "scale": scale,
+    "loading": loading,
+    "overlap": overlap,
+    "biases": biases,
+    "drift": drift,
+}
+
+
+def from_the_grids(results: Path) -> dict[str, report.Parts]:
+    cells = records.read(results / "paper.jsonl")
+    trials = records.read(results / "controls.jsonl")
+    small = records.where(cells, **summary.SIZES["small"])
+    made = {}
+    for dataset in printed.PAPER:
+        made[dataset] = table.parts(records.where(small, dataset=dataset, **printed.PROTOCOL))
+        made[dataset] |= controls.parts(records.where(trials, dataset=dataset))
+    made["cached"] = table.parts(records.where(small, epochs=50, probe="cached"))
+    made["ten"] = table.parts(records.where(small, epochs=10))  # for Figure 1
+    made["full"] = table.parts(records.where(cells, **summary.SIZES["full size"]))
+
+    contestants = records.where(trials, dataset="stl10")
+    tuned = {
+        name: controls.chosen(records.where(contestants, label=label))
+        for label, name in {"infonce-100": "InfoNCE, tuned", "fixed-svm-100": "SVM, tuned"}.items()
+    }
+    made["summary"] = {
+        "headline": summary.headline(cells, "cifar10"),
+        "full": summary.full_size(cells),
+        "claims": summary.claims(cells),
+        "scores": summary.by_score(cells, tuned),
+    }
+    return made
 
 
 def everything(root: Path) -> report.Parts:
-    found = {study: records.read(root / f"studies/results/{study}.jsonl") for study in STUDIES}
-    made = {study: STUDIES[study].parts(lines) for study, lines in found.items() if lines}
-    cells = records.read(root / "studies/results/paper.jsonl")
-    trials = records.read(root / "studies/results/controls.jsonl")
-    for dataset in table.PAPER:
-        made[dataset] = table.parts(records.where(cells, dataset=dataset, **table.PROTOCOL))
-        made[dataset] |= controls.parts(records.where(trials, dataset=dataset))
-    made["cached"] = table.parts(records.where(cells, epochs=50, probe="cached"))
-    made["ten"] = table.parts(records.where(cells, epochs=10))  # for Figure 1
+    results = root / "studies/results"
+    made = from_the_grids(results)
+    for name, study in STUDIES.items():
+        found = records.read(results / f"{name}.jsonl")
+        if found:
+            made[name] = study.parts(found)
     return {f"{study}/{name}": part for study in made for name, part in made[study].items()}
 
 

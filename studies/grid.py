@@ -225,7 +225,8 @@ class Grid:
             self.update(cell, curve=[*earlier, {"epoch": epoch, "knn_accuracy": accuracy}])
         # After a kill, the record may also be ahead of the checkpoint.
         if len(step.history) != len(self.record(cell)["loss"]):
-            self.update(cell, **progress(step.history), stretches=step.stretches)
+            reached = {"steps": step.number, "probe_steps": 0}
+            self.update(cell, **progress(step.history), reached=reached, stretches=step.stretches)
         return cell.give_up and self.record(cell)["collapsed"]
 
     def note_interruption(self, cell: Cell) -> None:

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+import ocsvm_contrastive as oc
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -25,3 +27,22 @@ def sandbox(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def reach_the_fast_step(request, monkeypatch):
+    """The tests' problems are so small that the default step would take the paper's way."""
+    if "default_choice" not in request.fixturenames:
+        monkeypatch.setattr(oc, "EXACT_UP_TO", [])
+
+
+@pytest.fixture
+def default_choice():
+    """For a test of the choice between the two ways, as users get it."""
+
+
+@pytest.fixture
+def few_images(monkeypatch):
+    images = oc.shapes(8, 256, 64)
+    monkeypatch.setattr(oc, "load_dataset", lambda config: images)
+    monkeypatch.setattr("studies.paper.measures.ANCHORS", 2)

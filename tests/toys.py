@@ -1,12 +1,12 @@
 """Random problems, toy networks, and references that share no code with the module."""
 
 import copy
-import importlib
+import hashlib
+import importlib.util
 import os
 import re
 from pathlib import Path
 
-import cvxopt
 import numpy as np
 import pytest
 import scipy.optimize
@@ -20,7 +20,9 @@ import ocsvm_contrastive as oc
 ROOT = Path(__file__).resolve().parent.parent
 needs = importlib.import_module if os.getenv("CI") else pytest.importorskip
 seeds = st.integers(0, 2**31)
-solvers = st.sampled_from(["cvxopt", "scipy"])
+SOLVERS = ["cvxopt", "scipy"] if importlib.util.find_spec("cvxopt") else ["scipy"]
+EXACT = SOLVERS[0]  # the one that the paper's way uses here
+solvers = st.sampled_from(SOLVERS)
 TINY = {"quick": True, "width": 2, "size": 16, "epochs": 2, "batch_size": 8, "fraction": 1 / 64}
 TINY |= {"probe_epochs": 2, "device": "cpu"}
 
@@ -119,10 +121,21 @@ def membership(n, anchors=None):
 
 
 def dense_dual(K, f, C, eta=1, ridge=0, anchors=None):
-    """The α of max α·f − ½ηαᵀKα − ½λ‖α‖², straight from CVXOPT."""
+    """The α of max α·f − ½ηαᵀKα − ½λ‖α‖², straight from CVXOPT or else scipy."""
     K, f, n = np.asarray(K, float), np.asarray(f, float), len(f)
     P, A = eta * K + ridge * n * np.eye(n), membership(n, anchors)
     box, size = np.vstack([-np.eye(n), np.eye(n)]), np.abs(P).max() or 1
+    if EXACT == "scipy":
+        return scipy.optimize.minimize(
+            lambda x: ((x @ P @ x / 2 - x @ f) / size, (P @ x - f) / size),
+            np.full(n, 1 / n),
+            jac=True,
+            bounds=[(0, C)] * n,
+            constraints=scipy.optimize.LinearConstraint(A, 1 / len(A), 1 / len(A)),
+            options={"ftol": 1e-18, "maxiter": 2000},
+        ).x
+    import cvxopt
+
     data = P / size, -f / size, box, np.repeat([0.0, C], n), A, np.full(len(A), 1 / len(A))
     options = {"show_progress": False, "abstol": 1e-14, "reltol": 1e-14, "feastol": 1e-11}
     return np.array(cvxopt.solvers.qp(*map(cvxopt.matrix, data), options=options)["x"]).ravel()
@@ -140,8 +153,10 @@ def docs_code(page):
 
 
 def put(path, image=None, **options):
+    """Save an image. By default it has a colour that follows from its path, so it is no copy."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    (image or Image.new("RGB", (8, 8))).save(path, **options)
+    colour = tuple(hashlib.sha256(str(path).encode()).digest()[:3])
+    (image or Image.new("RGB", (8, 8), colour)).save(path, **options)
 
 
 class Apply(nn.Module):

@@ -1,1 +1,1 @@
-"""The time, memory and error of the SVM step, and the cost of reading images."""
+"""The time, memory and error of the SVM step, and the cost of the module's other features."""

@@ -4,11 +4,11 @@ import copy
 import dataclasses
 
 import numpy as np
-import torch
 from torch import Tensor
 
 import ocsvm_contrastive as oc
 from studies import flags, records, report
+from studies.benchmarks import common
 from studies.records import Record
 
 TOLS = (0.1, 0.3)
@@ -19,22 +19,39 @@ def errors(encoder: oc.Encoder, views: Tensor, triplets: Tensor, C: float) -> Re
 
     def solve(exact: bool, tol: float) -> tuple[Tensor, oc.DualSolution]:
         model = copy.deepcopy(encoder)
-        svm = oc.svm_backward(model, views, triplets, C, exact=exact, tol=tol)
-        return torch.cat([w.grad.flatten() for w in model.parameters() if w.grad is not None]), svm
+        with common.without_tf32():
+            solution = oc.svm_backward(model, views, triplets, C, exact=exact, tol=tol)
+        return common.flat_step(model), solution
 
-    truth, found = solve(True, 1)[0], {}
+    truth, _ = solve(exact=True, tol=1)
+    found = {}
     for tol in TOLS:
-        fast, svm = solve(False, tol)
-        error = float((fast - truth).norm() / fast.norm())
-        found[str(tol)] = [error, svm.gap**0.5 / svm.step_norm, svm.products]
+        fast, solution = solve(exact=False, tol=tol)
+        error = common.relative_error(truth, fast)  # over the fast step's length, as `tol` is
+        bound = solution.gap**0.5 / solution.step_norm
+        found[str(tol)] = [error, bound, solution.products]
     return found
+
+
+def follow(config: oc.Config, every: int) -> Record:
+    data = oc.load_dataset(config)
+    device = oc.find_device(config.device)
+    encoder = oc.new_encoder(config).to(device)
+    found = {}
+    steps = oc.training_steps(encoder, data.train.to(device), config)
+    for i, (views, triplets, _, _) in enumerate(steps):
+        if i % every == 0:
+            found[i + 1] = errors(encoder, views, triplets, config.C)
+    settings = config.settings | {"every": every}
+    return records.new(settings, str(device), errors=found, data_checksum=data.checksum)
 
 
 def one_table(found: list[Record]) -> report.Parts:
     rows = []
     for tol in map(str, TOLS):
-        error, bound, products = np.array([at[tol] for r in found for at in r["errors"].values()]).T
-        shares = np.median(error), error.max(), bound.max(), (error / bound).max()
+        checks = [check[tol] for record in found for check in record["errors"].values()]
+        error, bound, products = np.array(checks).T
+        shares = np.median(error), error.max(), bound.max(), (error / bound.clip(min=1e-6)).max()
         rows.append([tol, len(error), *(f"{x:.1%}" for x in shares), f"{products.mean():.1f}"])
     header = ["tol", "Steps", "Median error", "Worst", "Worst bound", "Worst error ÷ bound"]
     table = report.table([*header, "Products"], rows)
@@ -45,24 +62,13 @@ def parts(found: list[Record]) -> report.Parts:
     return report.separately(one_table, found)
 
 
-def follow(config: oc.Config, every: int) -> Record:
-    data, device, found = oc.load_dataset(config), oc.find_device(config.device), {}
-    encoder, images = oc.new_encoder(config).to(device), data.train.to(device)
-    for i, (views, rows, *_) in enumerate(oc.training_steps(encoder, images, config)):
-        if i % every == 0:
-            found[i + 1] = errors(encoder, views, rows, config.C)
-    about = {"errors": found, "data_checksum": data.checksum, "code": oc.provenance()}
-    return records.new(config.settings | {"every": every}, str(device), **about)
-
-
 def main(argv: list[str] | None = None) -> None:
-    parser = flags.Parser(__doc__, flags.FIELDS - {"method", "eta", "ridge"}, seeds=1)
-    parser.add_argument("--every", type=int, default=16, help="steps between checks (default: 16)")
+    parser = flags.Parser(__doc__, flags.FIELDS - {"method", "eta", "ridge", "resume"}, seeds=1)
+    parser.add_argument("--every", type=flags.count, default=16, help="steps (default: 16)")
     args = parser.read(argv, "runs/benchmarks")
-    if args.every < 1:
-        raise ValueError("--every must be 1 or more")
-    config, path = oc.Config(**{"quick": True} | args.base), args.out / "agreement.jsonl"
-    for seed in range(config.seed, config.seed + args.seeds):
-        line = follow(dataclasses.replace(config, seed=seed), args.every)
-        records.put(path, line, records.identity)
+    # At --quick's own 20 triplets, the default step is the exact one.
+    config = oc.Config(**{"quick": not args.base.get("small"), "triplets": 100} | args.base)
+    path = args.out / "agreement.jsonl"
+    for seed in flags.seeds(args):
+        records.put(path, follow(dataclasses.replace(config, seed=seed), args.every))
     report.publish(args.out / "agreement", parts(records.read(path)))

@@ -17,7 +17,9 @@ from studies.records import Record
 
 def load(folder: Path) -> tuple[float, float]:
     os.environ["XDG_CACHE_HOME"] = str(folder.with_name("cache"))
-    before, start = peak_mib(cpu := torch.device("cpu")), time.perf_counter()
+    cpu = torch.device("cpu")
+    before = peak_mib(cpu)
+    start = time.perf_counter()
     oc.load_images(folder)
     return time.perf_counter() - start, peak_mib(cpu) - before
 
@@ -34,8 +36,10 @@ def parts(found: list[Record]) -> report.Parts:
 
 def main(argv: list[str] | None = None) -> None:
     parser = flags.Parser(__doc__, [])
-    parser.add_argument("counts", type=int, nargs="*", default=[60_000, 600_000])
-    args, jpeg, found = parser.read(argv, "runs/loading"), io.BytesIO(), []
+    parser.add_argument("counts", type=flags.count, nargs="*", default=[60_000, 600_000])
+    args = parser.read(argv, "runs/loading")
+    found = []
+    jpeg = io.BytesIO()
     Image.effect_noise((32, 32), 30).convert("RGB").save(jpeg, "JPEG")
     for count in args.counts:
         with tempfile.TemporaryDirectory() as scratch:

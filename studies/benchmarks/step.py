@@ -1,16 +1,15 @@
-"""Time, peak memory and error of the SVM steps, beside their rivals and a plain DCL step.
+"""Time, peak memory and error of one SVM step, beside its rivals and a plain DCL step.
 
 Each takes turns with DCL steps, so that a ratio holds even where the machine's speed drifts.
 """
 
+import argparse
 import copy
 import importlib.util
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +18,18 @@ from torch import Tensor, nn
 
 import ocsvm_contrastive as oc
 from studies import flags, records, report
+from studies.benchmarks import common, counts
 from studies.benchmarks.process import apart, peak_mib
 from studies.cells import ANCHOR_SVM
 from studies.records import Record
 
 C = 0.15
+RIVALS = ["loop", "batched", "torchjd", "loose", "bfloat16"]
 Solved = oc.DualSolution | None
+Contest = tuple[str, list[str]]  # the triplets, and the ways; the first way is the reference
+
+
+# The ways to take a step --------------------------------------------------------------------------
 
 
 def loss(name: str, model: nn.Module, views: Tensor, triplets: Tensor) -> None:
@@ -38,11 +43,15 @@ def from_kernel(K: Tensor, f: Tensor) -> Solved:
 
 
 def batched(model: nn.Module, views: Tensor, triplets: Tensor) -> Solved:
-    f, weights = oc.triplet_values(model(views), triplets), list(model.parameters())
-    J, rows = f.new_empty(len(f), sum(p.numel() for p in weights)), torch.eye(len(f)).to(f)
-    for part, chunk in zip(J.split(5), rows.split(5), strict=True):
-        grads = torch.autograd.grad(f, weights, chunk, retain_graph=True, is_grads_batched=True)
-        torch.cat([g.flatten(1) for g in grads], 1, out=part)
+    if getattr(model, "channels_last", False):  # cuDNN cannot batch BatchNorm's backward in it
+        vars(model)["channels_last"] = False
+        model.to(memory_format=torch.contiguous_format)
+    f = oc.triplet_values(model(views), triplets)
+    weights = list(model.parameters())
+    J = f.new_empty(len(f), sum(w.numel() for w in weights))
+    for rows, picks in zip(J.split(5), torch.eye(len(f)).to(f).split(5), strict=True):
+        grads = torch.autograd.grad(f, weights, picks, retain_graph=True, is_grads_batched=True)
+        torch.cat([g.flatten(1) for g in grads], 1, out=rows)
     return from_kernel(J @ J.T, f)
 
 
@@ -76,159 +85,168 @@ WAYS: dict[str, Callable[[nn.Module, Tensor, Tensor], Solved]] = {
 }
 
 
-class Traffic(torch.overrides.TorchFunctionMode):
-    """Counts the calls that would wait for a GPU, and the time that is spent in torch at all."""
-
-    READS = {"item", "tolist", "numpy", "cpu", "equal", "unique", "nonzero", "__array__"}
-    READS |= {"__bool__", "__float__", "__int__", "__index__"}
-    reads, seconds = 0, 0.0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        start, result = time.perf_counter(), func(*args, **kwargs or {})
-        self.reads += getattr(func, "__name__", "") in self.READS
-        self.seconds += time.perf_counter() - start
-        return result
+# Measuring them -----------------------------------------------------------------------------------
 
 
 def measure(way: str, config: oc.Config, problem: Path, seconds: float) -> dict[str, Any]:
     """Repeat one way's step for about `seconds`, and leave its Δ beside the problem's file."""
     device = torch.device(config.device)
-    model, views, triplets = torch.load(problem, device, weights_only=False)
-    plain, everything = copy.deepcopy(model), oc.sample_triplets(config.batch_size, device=device)
+    model, views, triplets = (x.to(device) for x in torch.load(problem, "cpu", weights_only=False))
+    plain = copy.deepcopy(model)
+    everything = oc.sample_triplets(config.batch_size, device=device)
 
     def timed(way: str, model: nn.Module, triplets: Tensor) -> tuple[float, Solved]:
         model.zero_grad()
-        start = time.perf_counter()
-        solution = WAYS[way](model, views, triplets)
-        torch.get_device_module(device).synchronize()
-        return time.perf_counter() - start, solution
+        return common.timed(partial(WAYS[way], model, views, triplets), device)
 
-    small = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Flatten()).to(device)
-    WAYS[way](small, views[:8, :, :4, :4], oc.sample_triplets(4, device=device))  # set-up
+    # A toy does the imports, so that they count as no step's memory.
+    toy = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Flatten()).to(device)
+    toy_views = torch.rand(16, 3, 4, 4, device=device)
+    WAYS[way](toy, toy_views, oc.sample_triplets(8, device=device))
+
+    # The first step gives the memory and the error, and warms up for the timed ones.
     before = peak_mib(device)
-    first, solution = timed(way, model, triplets)
+    with common.without_tf32():
+        _, solution = timed(way, model, triplets)
     row: dict[str, Any] = {"MiB": peak_mib(device) - before}
-    torch.save([p.grad for p in model.parameters()], problem.with_name(way))
+    torch.save(common.flat_step(model).cpu(), problem.with_name(way))
+    timed("dcl", plain, everything)
+
     times: list[float] = []
-    floors = [timed("dcl", plain, everything)[0] for _ in range(2)][1:]  # the first warms up
-    while first + sum(times) < seconds:
+    dcl_times = []
+    while not times or sum(times) < seconds:
         times.append(timed(way, model, triplets)[0])
-        floors.append(timed("dcl", plain, everything)[0])
-    row |= {"seconds": statistics.median(times or [first]), "repeats": len(times) or 1}
-    row["dcl_seconds"] = statistics.median(floors)
+        dcl_times.append(timed("dcl", plain, everything)[0])
+    row["seconds"] = statistics.median(times)
+    row["dcl_seconds"] = statistics.median(dcl_times)
+    row["repeats"] = len(times)
     if solution:
         eta = ANCHOR_SVM["eta"] if way.startswith("anchor-svm") else 1
-        bound = (solution.gap / eta) ** 0.5 / solution.step_norm
-        row |= {"products": solution.products, "bound": bound}
-    if way in ("anchor-svm", "loose"):
-        with Traffic() as traffic:
-            whole = timed(way, model, triplets)[0]
-        row |= {"reads": traffic.reads, "solver_share": 1 - traffic.seconds / whole}
+        row["bound"] = (max(solution.gap, 0) / eta) ** 0.5 / solution.step_norm
+        row["products"] = solution.products
+    if way == "fast" and row["products"]:
+        row |= counts.per_product(model, views, triplets, oc.Config(C=C))
     return row
 
 
-def compare(ways: list[str], config: oc.Config, problem: Path, seconds: float) -> dict[str, Any]:
-    """Each way's measurements. The first is the reference for the others' errors."""
-
-    def step(way: str) -> Tensor:
-        return torch.cat([g.flatten() for g in torch.load(problem.with_name(way), "cpu")]).double()
-
-    rows = {}
+def compare(ways: list[str], config: oc.Config, problem: Path, seconds: float) -> Iterator[Any]:
+    """Each way, with its measurements. The first is the reference for the others' errors."""
+    reference = ways[0]
     for way in ways:
         try:
-            rows[way] = apart(measure, way, config, problem, seconds)
+            row = apart(measure, way, config, problem, seconds)
         except RuntimeError as error:  # a rival may run out of memory, or be killed for it
-            if way == ways[0]:
+            if way == reference:
                 raise
-            rows[way] = {"failed": str(error).partition("\n")[0][:80]}
+            yield way, {"failed": str(error).partition("\n")[0][:80]}
             continue
-        if way != ways[0]:
-            rows[way]["error"] = float((step(way) - step(ways[0])).norm() / step(ways[0]).norm())
-        report.say(f"  {way}: {rows[way]}")
-    return rows
+        if way != reference:
+            steps = (torch.load(problem.with_name(name)) for name in (way, reference))
+            row["error"] = common.relative_error(*steps)
+        yield way, row
 
 
-def encoders(args: Any, shared: dict[str, Any], images: Tensor) -> Iterator[tuple[str, nn.Module]]:
-    if args.encoder:
-        yield "given", oc.load_encoder(args.encoder).train()
-        return
-    yield "fresh", oc.new_encoder(oc.Config(method="dcl", **shared))
-    for name, steps in {"DCL": args.train_steps, "anchor-svm": args.own_steps}.items():
-        if steps == 0:
+def contests(args: argparse.Namespace, shared: dict[str, Any], images: Tensor) -> Iterator[Any]:
+    """Each encoder and its name, with the contests to hold on it."""
+    papers: list[Contest] = [("all", ["dcl"]), ("all", ["sparsemax"])]
+    for n in args.sizes:
+        rivals = args.rivals if oc.Config(triplets=n, **shared).n <= args.rivals_up_to else []
+        reference = "loop" if "loop" in rivals else "long"
+        papers.append((n, list(dict.fromkeys([reference, "fast", *rivals]))))
+    yield *common.encoder_to_time(args, oc.Config(tol=0.3, **shared), images), papers
+
+    if args.own_steps != 0 and not args.encoder:
+        config = oc.Config(method="anchor-svm", **shared)
+        steps = args.own_steps or oc.steps_per_epoch(len(images), config)
+        ours: list[Contest] = [("all", ["dcl"]), ("all", ["anchor-svm, long", "anchor-svm"])]
+        yield common.trained(config, images, steps), f"{steps} steps of anchor-svm", ours
+
+
+# The report ---------------------------------------------------------------------------------------
+
+
+def steps_table(found: list[Record]) -> str:
+    lines = []
+    for record in found:
+        config = record["config"]
+        line = [config["encoder"], config["triplets"], config["way"]]
+        if "failed" in record:
+            lines.append([*line, f"failed: {record['failed']}"])
             continue
-        config = oc.Config(method=name.lower(), **shared)
-        encoder, images = oc.new_encoder(config).to(config.device), images.to(config.device)
-        if steps is None:
-            steps = len(oc.subsets(len(images), config)[0]) // config.batch_size
-        if sum(1 for _ in islice(oc.training_steps(encoder, images, config), steps)) < steps:
-            raise ValueError(f"{steps} steps are longer than a whole run; ask for fewer")
-        yield f"after {name}", encoder
+        peers = records.where(found, encoder=config["encoder"])
+        dcl = records.where(peers, way="dcl")[0]
+        loop = records.where(peers, way="loop", triplets=config["triplets"])
+        line.append(f"{record['seconds']:.3g}")
+        line.append(f"{record['seconds'] / record['dcl_seconds']:.2f}")
+        line.append(f"{loop[0]['seconds'] / record['seconds']:.1f}" if loop else "")
+        line.append(f"{record['MiB'] / max(dcl['MiB'], 1):.2f}")
+        line.append(record.get("products") or "")
+        line += [f"{record[key]:.1%}" if key in record else "" for key in ("error", "bound")]
+        lines.append(line)
+    header = ["After", "Triplets", "Way", "Seconds", "× DCL", "Speed-up", "Memory × DCL"]
+    header += ["Products", "Error", "Certified"]
+    return f"{report.table(header, lines)}\n\n{report.hardware(found)}"
+
+
+def host_table(found: list[Record]) -> str:
+    lines = []
+    for record in found:
+        if "operations" in record:
+            problem = [record["config"]["width"], record["config"]["triplets"]]
+            lines.append(
+                [*problem, record["operations"], record["reads"], f"{record['solver_ms']:.2f}"]
+            )
+    return report.table(["Width", "Triplets", "Operations", "Waits", "Solver, ms"], lines)
 
 
 def parts(found: list[Record]) -> report.Parts:
     page: report.Parts = {}
     for width, lines in records.grouped(found, "width").items():
-        rows = []
-        for r in lines:
-            c = r["config"]
-            if "failed" in r:
-                rows.append([c["encoder"], c["triplets"], c["way"], f"failed: {r['failed']}"])
-                continue
-            peers = records.where(lines, encoder=c["encoder"])
-            (dcl,) = records.where(peers, way="dcl")
-            loop = records.where(peers, way="loop", triplets=c["triplets"])
-            rows.append([c["encoder"], c["triplets"], c["way"], f"{r['seconds']:.3g}"])
-            rows[-1] += [
-                f"{r['seconds'] / r['dcl_seconds']:.2f}",
-                f"{loop[0]['seconds'] / r['seconds']:.1f}" if loop else "",
-                f"{r['MiB'] / max(dcl['MiB'], 1):.2f}",
-                *(r.get(k) or "" for k in ("products", "reads")),
-                *(f"{r[k]:.1%}" if k in r else "" for k in ("error", "bound", "solver_share")),
-            ]
-        header = ["Encoder", "n", "Way", "Seconds", "× DCL", "Speed-up", "Memory × DCL"]
-        header += ["Products", "Reads", "Error", "Certified", "Outside torch"]
-        page[f"width-{width}"] = report.table(header, rows) + "\n\n" + report.hardware(lines)
+        page[f"width-{width}"] = steps_table(lines)
+    page["host"] = host_table(found)
     return page
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = flags.Parser(__doc__, ["data", "width", "stem_stride", "batch_size", "device"])
-    add, rivals = parser.add_argument, ["loop", "batched", "torchjd", "loose", "bfloat16"]
-    add("--triplets", dest="sizes", nargs="+", default=["20", "100", "1000", "all"], help="each n")
-    add("--rivals", nargs="*", default=rivals[:4], choices=rivals, help="ways besides the fast one")
-    add("--rivals-up-to", type=int, default=100, help="the largest n for rivals (default: 100)")
-    add("--train-steps", type=int, default=780, help="of DCL, for an encoder; 0 for none")
-    add("--own-steps", type=int, help="of anchor-svm (default: an epoch)")
-    add("--encoder", help="a run's folder, of the same width: time its encoder and no other")
+    add = parser.add_argument
+    add("--triplets", dest="sizes", nargs="+", default=["20", "40", "100", "all"], help="each n")
+    add("--rivals", nargs="*", default=RIVALS[:4], choices=RIVALS, help="ways besides the fast one")
+    add("--rivals-up-to", type=flags.count, default=100, help="their largest n (default: 100)")
+    add("--own-steps", type=flags.count_or_zero, help="of anchor-svm (default: an epoch)")
     add("--seconds", type=float, default=10, help="repeat a step for this long (default: 10)")
+    common.add_encoder_flags(parser)
     args = parser.read(argv, "runs/bench")
     if "torchjd" in args.rivals and not importlib.util.find_spec("torchjd"):
         report.say("note: TorchJD is left out; pip install torchjd to include it")
         args.rivals = [way for way in args.rivals if way != "torchjd"]
+
     shared = args.base | {"dataset": "cifar10" if args.base.get("data") else "shapes"}
     shared["device"] = str(oc.find_device(shared.get("device", "auto")))
     config = oc.Config(method="dcl", **shared)
-    images, B = oc.load_dataset(config).train, config.batch_size
+    images = oc.load_dataset(config).train.to(config.device)
     torch.manual_seed(0)
-    views = oc.augment(images[torch.randperm(len(images))[:B].repeat(2)], config.size)
-    problems = {n: oc.sample_triplets(B, oc.Config(triplets=n, **shared).n) for n in args.sizes}
-    settings = {k: getattr(config, k) for k in ("dataset", "width", "stem_stride", "batch_size")}
+    batch = torch.randperm(len(images))[: config.batch_size]
+    views = oc.augment(images[batch.repeat(2)], config.size)
+    drawn = {
+        n: oc.sample_triplets(config.batch_size, oc.Config(triplets=n, **shared).n)
+        for n in args.sizes
+    }
+    drawn["all"] = oc.sample_triplets(config.batch_size)
+    settings = {name: getattr(config, name) for name in ("dataset", "width", "stem_stride")}
+    settings["batch_size"] = config.batch_size
+
+    path = args.out.with_suffix(".jsonl")
     found = []
     with tempfile.TemporaryDirectory() as scratch:
-        for name, model in encoders(args, shared, images):
-            contests = [("all", oc.sample_triplets(B), [way]) for way in ("dcl", "sparsemax")]
-            if name != "after DCL" and args.own_steps != 0:
-                contests.append(("all", oc.sample_triplets(B), ["anchor-svm, long", "anchor-svm"]))
-            for n, triplets in problems.items() if name != "after anchor-svm" else ():
-                ways = args.rivals if len(triplets) <= args.rivals_up_to else []
-                reference = "loop" if "loop" in ways else "long"
-                contests.append((n, triplets, [*dict.fromkeys([reference, "fast", *ways])]))
-            for n, triplets, ways in contests:
-                report.say(f"{name} encoder, {n} triplets")
-                model.zero_grad()
-                torch.save((model, views, triplets), problem := Path(scratch, "problem"))
-                for way, row in compare(ways, config, problem, args.seconds).items():
+        problem = Path(scratch, "problem")
+        for encoder, name, held in contests(args, shared, images):
+            encoder.zero_grad()
+            for n, ways in held:
+                torch.save((encoder.cpu(), views.cpu(), drawn[n]), problem)
+                for way, row in compare(ways, config, problem, args.seconds):
+                    report.say(f"after {name}, {n} triplets, {way}: {row}")
                     about = settings | {"encoder": name, "triplets": n, "way": way}
                     found.append(records.new(about, config.device, **row))
-    records.write(args.out.with_suffix(".jsonl"), found)
+                    records.put(path, found[-1])
     report.publish(args.out, parts(found))

@@ -11,11 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import ocsvm_contrastive as oc
-from studies import report
+from studies import flags, report
 from studies.companions import common
 from studies.records import Record
 
-D, RELEVANT, OUTPUT, TAU, DECAY = 50, 10, 20, 0.5, 0.004
+D = 50  # coordinates of an input
+RELEVANT = 10  # of those, which decide its label
+OUTPUT = 20
+TAU = 0.5
+DECAY = 0.004
 PAPER: dict[str, tuple[float | None, float]] = {  # loss and accuracy
     "linear": (5.13, 99.5),
     "MLP": (None, 74.1),
@@ -28,12 +32,14 @@ Representation = Callable[[Tensor], Tensor]
 
 def hypercube(count: int) -> tuple[Tensor, Tensor]:
     x = 2.0 * torch.randint(2, (count, D)) - 1
-    return x, (x[:, :RELEVANT] @ torch.randn(RELEVANT) > 0).long()
+    labels = x[:, :RELEVANT] @ torch.randn(RELEVANT) > 0
+    return x, labels.long()
 
 
 def augment(x: Tensor) -> Tensor:
     """Scale the coordinates that the label ignores by one number from (0, 1]."""
-    return torch.cat([x[:, :RELEVANT], x[:, RELEVANT:] * (1 - torch.rand(len(x), 1))], 1)
+    scale = 1 - torch.rand(len(x), 1)
+    return torch.cat([x[:, :RELEVANT], x[:, RELEVANT:] * scale], 1)
 
 
 def pairs(x: Tensor, batch_size: int) -> Tensor:
@@ -42,9 +48,13 @@ def pairs(x: Tensor, batch_size: int) -> Tensor:
 
 def spurious(x: Tensor) -> Representation:
     """Recover a view's source from its signs, and give each source an arbitrary unit vector."""
-    powers, table = 2 ** torch.arange(D), F.normalize(torch.randn(len(x), 512))
-    codes = ((x > 0) * powers).sum(1).sort().values
-    return lambda views: table[torch.searchsorted(codes, ((views > 0) * powers).sum(1))]
+    table = F.normalize(torch.randn(len(x), 512))
+
+    def codes(views: Tensor) -> Tensor:
+        return ((views > 0) * 2 ** torch.arange(D)).sum(1)
+
+    sources = codes(x).sort().values
+    return lambda views: table[torch.searchsorted(sources, codes(views))]
 
 
 def score(h: Representation, x: Tensor, labels: Tensor) -> tuple[float, float]:
@@ -57,7 +67,9 @@ def score(h: Representation, x: Tensor, labels: Tensor) -> tuple[float, float]:
 
 def network(hidden: bool) -> nn.Module:
     layers = [nn.Linear(D, 100), nn.ReLU(), nn.Linear(100, OUTPUT)]
-    return nn.Sequential(*layers if hidden else [nn.Linear(D, OUTPUT, False)], common.Normalise())
+    if not hidden:
+        layers = [nn.Linear(D, OUTPUT, bias=False)]
+    return nn.Sequential(*layers, common.Normalise())
 
 
 def minimisers(args: argparse.Namespace, seed: int) -> dict[str, Any]:
@@ -69,15 +81,19 @@ def minimisers(args: argparse.Namespace, seed: int) -> dict[str, Any]:
         return common.simclr(model(pairs(x, 512)), TAU)
 
     def infonce(model: nn.Module) -> Tensor:  # with ε scaled down as the negatives are
-        z, triplets = model(pairs(x, 64)), oc.sample_triplets(64, 100)
-        return oc.contrastive_loss("infonce", z, triplets, TAU, 100 / (128 * 126)) / (128 * TAU)
+        z = model(pairs(x, 64))
+        triplets = oc.sample_triplets(64, 100)
+        eps = 100 / (128 * 126)
+        return oc.contrastive_loss("infonce", z, triplets, TAU, eps) / (128 * TAU)
 
     def svm(model: nn.Module) -> Tensor:
         return oc.svm_loss(model, pairs(x, 64), oc.sample_triplets(64, 100), 0.15)[0]
 
     def train(hidden: bool, loss: Callable[..., Tensor], epochs: int, decay: float) -> list[Any]:
         torch.manual_seed(seed)
-        model, epochs = network(hidden), 1 if args.tiny else epochs
+        model = network(hidden)
+        if args.tiny:
+            epochs = 1
         optimiser = torch.optim.Adam(model.parameters(), 1e-3, weight_decay=decay, fused=True)
         path = [(0.0, *score(model, x, labels))]
         for step in common.descend(optimiser, partial(loss, model), epochs * epoch):
@@ -127,7 +143,8 @@ def minimisers_parts(found: list[Record]) -> report.Parts:
 def spectral_loss(W: Tensor) -> Tensor:
     """−2 E[h(x)·h(x⁺)] + E[(h(x)·h(x⁻))²] for h = Wx, from the scale's moments ½ and ⅓."""
     relevant = torch.arange(D) < RELEVANT
-    cross, second = (torch.where(relevant, 1, moment).to(W) for moment in (1 / 4, 1 / 3))
+    cross = torch.where(relevant, 1, 1 / 4).to(W)
+    second = torch.where(relevant, 1, 1 / 3).to(W)
     return -2 * (W * cross * W).sum() + ((W * second) @ W.T).square().sum()
 
 
@@ -138,8 +155,11 @@ def linear_bound(W: Tensor, x: Tensor, labels: Tensor) -> tuple[float, float, fl
     coordinates and ¾ elsewhere. So Π misses at most (16/7)(L − L*) of any relevant unit vector,
     and the error is at most 1 − ‖b‖² + ‖b‖² (16/7)(L − L*), where b = E[yx].
     """
-    y, z, loss = 2.0 * labels - 1, augment(x) @ W.T, float(spectral_loss(W))
-    error = float((z @ torch.linalg.lstsq(z, y[:, None]).solution[:, 0] - y).square().mean())
+    y = 2.0 * labels - 1
+    z = augment(x) @ W.T
+    loss = float(spectral_loss(W))
+    classifier = torch.linalg.lstsq(z, y[:, None]).solution[:, 0]
+    error = float((z @ classifier - y).square().mean())
     best = -RELEVANT - (len(W) - RELEVANT) * 9 / 16
     explained = float((y @ x[:, :RELEVANT] / len(x)).square().sum())
     return loss, error, 1 - explained + explained * 16 / 7 * (loss - best)
@@ -147,7 +167,8 @@ def linear_bound(W: Tensor, x: Tensor, labels: Tensor) -> tuple[float, float, fl
 
 def descent(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     x, labels = hypercube(1024 if args.tiny else 50000)
-    W, path = 0.1 * torch.randn(OUTPUT, D), []
+    W = 0.1 * torch.randn(OUTPUT, D)
+    path = []
     for step in range(10 if args.tiny else 300):
         if step % 5 == 0:
             path.append(linear_bound(W, x, labels))
@@ -162,9 +183,11 @@ def bound_parts(found: list[Record]) -> report.Parts:
 
 def sources(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     """Train the small ResNet to tell which image a view came from, and score it on new views."""
-    config = common.small(args, True, seed=seed)
-    count, steps = (8, 4) if args.tiny else (args.sources, 4 * args.sources)
-    images, encoder = oc.load_dataset(config).train, oc.Encoder(config)
+    config = common.small(args, real=True, seed=seed)
+    count = 8 if args.tiny else args.sources
+    steps = 4 if args.tiny else 4 * args.sources
+    images = oc.load_dataset(config).train
+    encoder = oc.Encoder(config)
     images = images[torch.randperm(len(images))[:count]]
     linear = nn.Linear(8 * config.width, count)
     optimiser = torch.optim.Adam([*encoder.backbone.parameters(), *linear.parameters()])
@@ -174,7 +197,8 @@ def sources(args: argparse.Namespace, seed: int) -> dict[str, Any]:
         return linear(encoder.features(oc.augment(images[index], config.size)))
 
     def loss() -> Tensor:
-        return F.cross_entropy(logits(index := torch.randint(count, [128])), index)
+        index = torch.randint(count, [128])
+        return F.cross_entropy(logits(index), index)
 
     for _ in common.descend(optimiser, loss, steps):
         schedule.step()
@@ -200,5 +224,5 @@ parts = partial(common.parts, EXPERIMENTS)
 
 def main(argv: list[str] | None = None) -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--sources", type=int, default=500, help="images to tell apart")
+    parser.add_argument("--sources", type=flags.count, default=500, help="images to tell apart")
     common.conduct("biases", EXPERIMENTS, parser, argv)

@@ -13,7 +13,6 @@ from tqdm import trange
 
 import ocsvm_contrastive as oc
 from studies import flags, records, report
-from studies.grid import SMALL
 from studies.records import Record
 
 
@@ -24,7 +23,7 @@ class Experiment(NamedTuple):
 
 
 def parser(text: str) -> flags.Parser:
-    made = flags.Parser(text, ["data", "seed"], seeds=3)
+    made = flags.Parser(text, ["data", "seed", "resume"], seeds=3)
     made.add_argument("--tiny", action="store_true", help="a check of the code, on shapes")
     return made
 
@@ -32,7 +31,8 @@ def parser(text: str) -> flags.Parser:
 def parts(experiments: dict[str, Experiment], found: list[Record]) -> report.Parts:
     page: report.Parts = {}
     for name, experiment in experiments.items():
-        if lines := records.where(found, experiment=name):
+        lines = records.where(found, experiment=name)
+        if lines:
             page |= report.separately(experiment.parts, lines)
     return page
 
@@ -43,19 +43,20 @@ def conduct(
     """Write a line for each experiment and seed as it ends, in place of any earlier one."""
     parser.add_argument("--only", nargs="+", choices=experiments, default=[*experiments])
     args = parser.read(argv, "runs/companions")
-    path, first = args.out / f"{study}.jsonl", args.base.get("seed", 0)
+    path = args.out / f"{study}.jsonl"
     args.data = args.base.get("data")
-    for seed in range(first, first + args.seeds):
+    for seed in flags.seeds(args):
         for name in args.only:
-            measure, _, reads = experiments[name]
+            experiment = experiments[name]
             config = {"experiment": name, "seed": seed, "tiny": args.tiny}
-            config |= {flag: getattr(args, flag) for flag in reads if flag != "data"}
-            about: dict[str, Any] = {"code": oc.provenance()}
-            if "data" in reads:
-                about["data_checksum"] = oc.load_dataset(small(args, True)).checksum
+            config |= {flag: getattr(args, flag) for flag in experiment.reads if flag != "data"}
+            about: dict[str, Any] = {}
+            if "data" in experiment.reads:
+                about["data_checksum"] = oc.load_dataset(small(args, real=True)).checksum
             torch.manual_seed(seed)
-            if scores := measure(args, seed):
-                records.put(path, records.new(config, **about, **scores), key=records.identity)
+            scores = experiment.measure(args, seed)
+            if scores:
+                records.put(path, records.new(config, **about, **scores))
     found = records.where(records.read(path), tiny=args.tiny)
     report.publish(args.out / study, parts(experiments, found))
 
@@ -65,10 +66,11 @@ def small(args: argparse.Namespace, real: bool, **settings: Any) -> oc.Config:
     if args.tiny:
         settings |= {"width": 2, "size": 8, "epochs": 1, "fraction": 1 / 32, "probe_epochs": 1}
     elif real:
-        settings |= SMALL | {"dataset": "cifar10", "data": args.data}
+        settings |= {"small": True, "dataset": "cifar10", "data": args.data}
         settings |= {"probe": "cached", "holdout": 0.1}
     config = oc.Config(quick=args.tiny or not real, device="cpu", **settings)
-    return dataclasses.replace(config, out=args.out / "runs" / config.folder.name)
+    out = args.out / "runs" / config.folder.name
+    return dataclasses.replace(config, out=out, resume=args.base.get("resume", False))
 
 
 class Normalise(nn.Module):
@@ -94,7 +96,9 @@ def descend(
 
 
 def probe(z: Tensor, labels: Tensor) -> float:
-    """Percent accuracy of the module's linear probe on the last fifth, fitted on the rest."""
-    z, cut = (z - z.mean(0)) / z.std(0).clamp(min=1e-8), len(z) * 4 // 5
-    predicted = oc.linear_probe(lambda i: z[i], labels[:cut], z[cut:], 0.1, epochs=20)
+    """Percent accuracy on the last fifth, of 20 epochs of SGD on the standardised rest."""
+    z = (z - z.mean(0)) / z.std(0).clamp(min=1e-8)
+    cut = len(z) * 4 // 5
+    linear = oc.linear_probe(lambda i: z[i], labels[:cut], z.shape[1], 0.1, epochs=20)
+    predicted = linear(z[cut:]).argmax(1)
     return 100 * float((predicted == labels[cut:]).float().mean())

@@ -16,7 +16,8 @@ from studies import report
 from studies.companions import common
 from studies.records import Record
 
-OUTPUT, RATE = 8, 1.0
+OUTPUT = 8
+RATE = 1.0
 CLAIMS = {
     "dot": ("NTK, dot product (steps to pass 1)", "large within O(log M) steps"),
     "cosine": ("NTK, cosine", "small for O(M^1/6) steps"),
@@ -79,12 +80,15 @@ def drift(x: Tensor, kind: str, M: int, steps: int) -> list[tuple[int, float]]:
     def objective(V: Tensor, W: Tensor) -> Tensor:
         return loss(h(x, V, W) if kind == "dot" else F.normalize(h(x, V, W)))
 
-    V, W = torch.randn(M, x.shape[1]), constrain(torch.randn(M, OUTPUT))
-    start, found = watched(), []
+    V = torch.randn(M, x.shape[1])
+    W = constrain(torch.randn(M, OUTPUT))
+    start = watched()
+    found = []
     unit = 1 if kind == "orthonormal" else start.norm()
     for t in range(1, steps + 1):
         dV, dW = torch.func.grad(objective, (0, 1))(V, W)
-        V, W = V - RATE * dV, constrain(W - RATE * dW)
+        V = V - RATE * dV
+        W = constrain(W - RATE * dW)
         if t <= 32 or t % 16 == 0:
             found.append((t, float((watched() - start).norm() / unit)))
             if found[-1][1] > 1:
@@ -99,31 +103,37 @@ def summary(kind: str, seeds: list[list[list[tuple[int, float]]]], widths: list[
         cells = [report.spread((t for t, _ in ends), 0) + " steps" for ends in by_width]
     else:
         cells = [report.spread((value for _, value in ends), 3) for ends in by_width]
-    common = min(len(curve) for curves in seeds for curve in curves) - 1
-    in_width = (report.exponent(widths, [c[common][1] for c in curves]) for curves in seeds)
+    last_shared = min(len(curve) for curves in seeds for curve in curves) - 1
+    drifts = [[curve[last_shared][1] for curve in curves] for curves in seeds]
+    in_width = (report.exponent(widths, by_width) for by_width in drifts)
     in_steps = (report.exponent(*zip(*curves[-1], strict=True)) for curves in seeds)
     return [*cells, report.spread(in_width, 2), report.spread(in_steps, 2)]
 
 
 def resnet(args: argparse.Namespace, seed: int) -> dict[int, dict[str, float]]:
     """Follow the kernel of 20 fixed triplets of test images through an SVM run on shapes."""
-    config = common.small(args, False, seed=seed, exact=True, epochs=1)
+    config = common.small(args, real=False, seed=seed, exact=True, epochs=1)
     torch.manual_seed(seed)
-    encoder, data, B = oc.new_encoder(config), oc.load_dataset(config), config.batch_size
-    views = oc.augment(data.test[:B].repeat(2, 1, 1, 1), config.size)
-    triplets = oc.sample_triplets(B, 20)
+    encoder = oc.new_encoder(config)
+    data = oc.load_dataset(config)
+    views = oc.augment(data.test[: config.batch_size].repeat(2, 1, 1, 1), config.size)
+    triplets = oc.sample_triplets(config.batch_size, 20)
 
     def linearise() -> tuple[Tensor, ...]:
-        J, z = oc.triplet_gradients(encoder, views, triplets), copy.deepcopy(encoder)(views)
         weights = parameters_to_vector(encoder.parameters()).detach()
-        return weights, J, J.double() @ J.double().T, oc.triplet_values(z.detach(), triplets)
+        J = oc.triplet_gradients(encoder, views, triplets)
+        z = copy.deepcopy(encoder)(views).detach()
+        return weights, J, J.double() @ J.double().T, oc.triplet_values(z, triplets)
 
-    (w0, J0, K0, f0), found = linearise(), {}
+    w0, J0, K0, f0 = linearise()
+    found = {}
     for number, _step in enumerate(oc.training_steps(encoder, data.train, config), 1):
         if number in (1, 4, 16, 128):
             w, _, K, f = linearise()
-            true, stale = (oc.solve_dual(k, f, config.C) for k in (K, K0 * K.norm() / K0.norm()))
-            error, missed = stale.alpha - true.alpha, f - f0 - J0 @ (w - w0)
+            true = oc.solve_dual(K, f, config.C)
+            stale = oc.solve_dual(K0 * K.norm() / K0.norm(), f, config.C)
+            error = stale.alpha - true.alpha
+            missed = f - f0 - J0 @ (w - w0)
             found[number] = {
                 "‖K − K₀‖ / ‖K₀‖": float((K - K0).norm() / K0.norm()),
                 "cos(K, K₀)": float((K * K0).sum() / (K.norm() * K0.norm())),
@@ -134,8 +144,9 @@ def resnet(args: argparse.Namespace, seed: int) -> dict[int, dict[str, float]]:
 
 
 def measure(args: argparse.Namespace, seed: int) -> dict[str, Any]:
-    widths, steps = ([16, 32], 2) if args.tiny else ([16, 64, 256, 1024], 256)
-    images = oc.load_dataset(common.small(args, True)).train
+    widths = [16, 32] if args.tiny else [16, 64, 256, 1024]
+    steps = 2 if args.tiny else 256
+    images = oc.load_dataset(common.small(args, real=True)).train
     torch.manual_seed(seed)
     views = oc.augment(images[torch.randperm(len(images))[:1000].repeat(2)], 8).flatten(1)
     x = F.normalize(views - views.mean(0))
@@ -149,7 +160,8 @@ def measure(args: argparse.Namespace, seed: int) -> dict[str, Any]:
 
 
 def parts(found: list[Record]) -> report.Parts:
-    widths, rows = found[0]["widths"], []
+    widths = found[0]["widths"]
+    rows = []
     figure, panels = report.panels(3)
     for axes, (kind, (name, claim)) in zip(panels, CLAIMS.items(), strict=True):
         seeds = [r["drift"][kind] for r in found]

@@ -1,7 +1,6 @@
 """Augmentation overlap (Wang et al., ICLR 2022), and whether its ARC ranks our encoders."""
 
 import argparse
-import json
 import math
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,7 @@ from scipy.stats import binom, spearmanr
 from torch import Tensor, nn
 
 import ocsvm_contrastive as oc
-from studies import report
+from studies import flags, report
 from studies.companions import common
 from studies.records import Record
 
@@ -29,8 +28,10 @@ STEPS = (0, 200, 19000)  # when the toy is scored; the paper trains for the last
 
 def caps(count: int) -> tuple[Tensor, Tensor]:
     """Points uniform on the two polar caps x² + y² ≤ 0.7 of the unit sphere, and their classes."""
-    labels, edge = torch.arange(2 * count) % 2, math.sqrt(0.3)
-    height, angle = edge + (1 - edge) * torch.rand(2 * count), 2 * math.pi * torch.rand(2 * count)
+    labels = torch.arange(2 * count) % 2
+    edge = math.sqrt(0.3)
+    height = edge + (1 - edge) * torch.rand(2 * count)
+    angle = 2 * math.pi * torch.rand(2 * count)
     radius = (1 - height**2).sqrt()
     coordinates = radius * angle.cos(), radius * angle.sin(), height * (2 * labels - 1)
     return torch.stack(coordinates, 1), labels
@@ -59,7 +60,8 @@ def sphere_accuracies(x: Tensor, labels: Tensor, r: float, width: int, at: Any) 
 
     def accuracy() -> float:
         z = model(x).detach()
-        predicted = oc.linear_probe(lambda i: z[i], labels, model(test), 1.0, epochs=50)
+        linear = oc.linear_probe(lambda i: z[i], labels, width, 1.0, epochs=50)
+        predicted = linear(model(test)).argmax(1)
         return 100 * float((predicted == test_labels).float().mean())
 
     steps = common.descend(torch.optim.SGD(model.parameters(), 1.0), loss, at[-1])
@@ -68,7 +70,8 @@ def sphere_accuracies(x: Tensor, labels: Tensor, r: float, width: int, at: Any) 
 
 
 def sphere(args: argparse.Namespace, seed: int) -> dict[str, Any]:
-    (x, labels), at = caps(300 if args.tiny else 5000), (0, 2) if args.tiny else STEPS
+    x, labels = caps(300 if args.tiny else 5000)
+    at = (0, 2) if args.tiny else STEPS
     found = {"width": args.layers, "steps": at, "graph": graph(x, labels, list(PAPER))}
     torch.set_flush_denormal(True)  # a saturated softmax makes denormal numbers, which are slow
     try:
@@ -92,11 +95,13 @@ def sphere_parts(found: list[Record]) -> report.Parts:
 
 def scattered(count: int) -> dict[str, float]:
     """Proposition 3.1: aligned, uniform features, labelled at random or by hemisphere."""
-    z, found = F.normalize(torch.randn(count, 8)), {}
+    z = F.normalize(torch.randn(count, 8))
+    found = {}
     orders = {"at random": torch.arange(count), "by hemisphere": z[:, 0].argsort()}
     for name, order in orders.items():
         shuffle = torch.randperm(count)
-        features, labels = z[order][shuffle], (2 * shuffle >= count).long()
+        features = z[order][shuffle]
+        labels = (2 * shuffle >= count).long()
         pairs = [features[batch].repeat(2, 1) for batch in torch.arange(count).split(100)]
         found[f"loss, {name}"] = float(np.mean([common.simclr(p, 0.5) for p in pairs]))
         found[f"accuracy, {name}"] = common.probe(features, labels)
@@ -151,18 +156,21 @@ def arc(initial: Tensor, final: Tensor, sources: Tensor, k: int) -> float:
 def confusion(config: oc.Config, result: dict[str, Any]) -> dict[str, float]:
     """A finished run's accuracy, and its ARC on six views each of 500 training images."""
     images = oc.load_dataset(config).train
-    images, sources = images[:: len(images) // 500][:500], torch.arange(500).repeat(6)
+    images = images[:: len(images) // 500][:500]
+    sources = torch.arange(500).repeat(6)
     torch.manual_seed(0)
     views = oc.augment(images[sources], config.size, config.strength).split(500)
-    encoders = oc.new_encoder(config), oc.load_encoder(config.folder)
-    initial, final = (torch.cat([*map(encoder.eval(), views)]) for encoder in encoders)
+    untrained = oc.new_encoder(config).eval()
+    trained = oc.load_encoder(config.folder)
+    initial = torch.cat([untrained(batch) for batch in views])
+    final = torch.cat([trained(batch) for batch in views])
     found = {"accuracy": result["accuracy"], "ACR, k = 1": acr(final, sources, 1)}
     return found | {f"ARC, k = {k}": arc(initial, final, sources, k) for k in NEIGHBOURS}
 
 
 def strengths(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     settings = {"method": "infonce", "epochs": 10, "seed": seed}
-    configs = [common.small(args, True, strength=s, **settings) for s in STRENGTHS]
+    configs = [common.small(args, real=True, strength=s, **settings) for s in STRENGTHS]
     return {"runs": {f"strength {c.strength:g}": confusion(c, oc.run(c)) for c in configs}}
 
 
@@ -170,10 +178,11 @@ def encoders(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     """The grid's longest runs with this seed, if there are any."""
     finished = []
     for path in sorted(Path(args.encoders).expanduser().glob("*/result.json")):
-        result = json.loads(path.read_bytes())
+        result = oc.stored_run(path.parent) or {}
         place = {"data": args.data, "out": path.parent, "device": "cpu"}
-        if (config := oc.Config(**result["config"] | place)).seed == seed:
-            finished += [(config, result)] * (config.method != "none")
+        config = oc.Config(**result["config"] | place)
+        if config.seed == seed and config.method != "none":
+            finished.append((config, result))
     longest = max((config.epochs for config, _ in finished), default=0)
     kept = [(config, result) for config, result in finished if config.epochs == longest]
     runs = {c.folder.name.partition("-seed")[0]: confusion(c, result) for c, result in kept}
@@ -184,14 +193,16 @@ def ranking(found: list[Record]) -> report.Parts:
     """ARC beside the accuracy of each run."""
     names = dict.fromkeys(name for r in found for name in r["runs"])
     runs = {name: [r["runs"][name] for r in found if name in r["runs"]] for name in names}
-    flat, rows = [run for seeds in runs.values() for run in seeds], []
+    every_run = [run for seeds in runs.values() for run in seeds]
+    keys = list(every_run[0])  # the accuracy comes first
+    rows = []
     for name, seeds in runs.items():
-        rows.append([name, *(report.spread((r[k] for r in seeds), 2) for k in flat[0])])
-    columns = [[run[k] for run in flat] for k in flat[0]]
-    ranks = [f"{spearmanr(columns[0], x).statistic:.2f}" for x in columns[1:]]
+        rows.append([name, *(report.spread((run[key] for run in seeds), 2) for key in keys)])
+    accuracies, *columns = ([run[key] for run in every_run] for key in keys)
+    ranks = [f"{spearmanr(accuracies, column).statistic:.2f}" for column in columns]
     rows.append(["rank correlation with accuracy", "", *ranks])
     name = found[0]["config"]["experiment"]
-    return {name: report.table(["Run", *flat[0]], rows)}
+    return {name: report.table(["Run", *keys], rows)}
 
 
 EXPERIMENTS = {
@@ -205,6 +216,8 @@ parts = partial(common.parts, EXPERIMENTS)
 
 def main(argv: list[str] | None = None) -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--layers", type=int, default=WIDTH, help="units in the sphere toy's")
+    parser.add_argument(
+        "--layers", type=flags.count, default=WIDTH, help="units in the sphere toy's"
+    )
     parser.add_argument("--encoders", default="runs/cifar10-small/cells", help="runs to rank")
     common.conduct("overlap", EXPERIMENTS, parser, argv)

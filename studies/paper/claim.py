@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import scipy.optimize
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 import ocsvm_contrastive as oc
 
@@ -100,8 +101,12 @@ class Ensemble:
 
     def rate_along(self, direction: Sequence[Tensor]) -> Tensor:
         """∇f(y)·direction, at the weights before the latest step."""
-        tangents = dict(zip(self.weights, direction, strict=True))
-        return torch.func.jvp(self.values, (self.weights,), (tangents,))[1]
+        with forward_ad.dual_level():
+            duals = map(forward_ad.make_dual, self.weights.values(), direction)
+            f = self.values(dict(zip(self.weights, duals, strict=True)))
+            rate = forward_ad.unpack_dual(f).tangent
+        assert rate is not None
+        return rate
 
     def add(self, step: Sequence[Tensor], lr: float) -> None:
         """Count the step Δ that the model has just taken."""

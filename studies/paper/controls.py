@@ -135,7 +135,7 @@ def standings(by_label: dict[str, list[Record]], scores: dict[str, str]) -> str:
     winners = {label: chosen(runs) for label, runs in by_label.items()}
     listed = [departures(seeds[0]) for seeds in winners.values() if seeds]
     shared = [item for item in (listed[0] if listed else []) if all(item in own for own in listed)]
-    lines = []
+    lines: list[list[object]] = []
     for label, seeds in winners.items():
         if not seeds:
             lines.append([label, *["unfinished"] * len(scores), "", "", ""])

@@ -3,6 +3,7 @@
 Each contestant trains the last stage of a pretrained ResNet-18 on a few images of each class.
 """
 
+import argparse
 import copy
 import math
 import time
@@ -20,8 +21,10 @@ from studies.cells import ANCHOR_SVM
 from studies.records import Record
 
 NETWORK = "resnet18.a1_in1k"
-RATES, LENGTHS = (1e-4, 3e-4, 1e-3, 3e-3), (10, 20, 40, 80)  # Adam's, and steps
-CLASSES, EACH = 10, 4  # in a batch: that many classes, with that many images of each
+RATES = (1e-4, 3e-4, 1e-3, 3e-3)  # Adam's
+LENGTHS = (10, 20, 40, 80)  # steps
+CLASSES = 10  # in a batch
+EACH = 4  # images of each of those
 HELD_OUT = 100  # images of each class at most, and never over a fifth of it
 TUNING = -1  # the draw of labelled images that the trials have
 
@@ -37,58 +40,84 @@ def supcon(stage: nn.Module, x: Tensor, y: Tensor, head: Tensor) -> Tensor:
     return SupConLoss()(stage(x), y)
 
 
-OURS: dict[str, Any] = ANCHOR_SVM | {"C": 1}
+def sparsemax(stage: nn.Module, x: Tensor, y: Tensor, head: Tensor) -> Tensor:
+    return oc.contrastive_loss("sparsemax", stage(x), oc.label_triplets(y)) / len(y)
+
+
+def svm(stage: nn.Module, x: Tensor, y: Tensor, head: Tensor) -> Tensor:
+    return oc.svm_loss(stage, x, oc.label_triplets(y, 100), 0.15)[0]
+
+
+def anchor_svm(stage: nn.Module, x: Tensor, y: Tensor, head: Tensor) -> Tensor:
+    return oc.svm_loss(stage, x, oc.label_triplets(y), 1, **ANCHOR_SVM)[0]
+
+
 LOSSES: dict[str, Callable[[nn.Module, Tensor, Tensor, Tensor], Tensor]] = {
     "cross-entropy": cross_entropy,
     "supcon": supcon,
-    "sparsemax": lambda stage, x, y, _: (
-        oc.contrastive_loss("sparsemax", stage(x), oc.label_triplets(y)) / len(y)
-    ),
-    "svm": lambda stage, x, y, _: oc.svm_loss(stage, x, oc.label_triplets(y, 100), 0.15)[0],
-    "anchor-svm": lambda stage, x, y, _: oc.svm_loss(stage, x, oc.label_triplets(y), **OURS)[0],
+    "sparsemax": sparsemax,
+    "svm": svm,
+    "anchor-svm": anchor_svm,
 }
+
+
+def pretrained(device: str) -> Any:
+    import timm  # here, as a report needs none
+
+    try:
+        net: Any = timm.create_model(NETWORK, pretrained=True, num_classes=0)
+    except Exception as error:  # from the network, or the hub
+        raise ValueError(f"cannot download {NETWORK} ({error}); check the connection") from error
+    net.eval()  # BatchNorm keeps its statistics
+    return net.to(device, memory_format=torch.channels_last)
+
+
+def split(data: oc.Images, shots: int) -> tuple[Tensor, list[Tensor]]:
+    """The training images that are held out, and for each class those that shots are drawn from."""
+    order = torch.randperm(len(data.train), generator=torch.Generator().manual_seed(0))
+    held_out = []
+    pools = []
+    for label, name in enumerate(data.classes):
+        members = order[data.train_labels[order] == label]
+        count = min(HELD_OUT, len(members) // 5)
+        if count == 0 or len(members) - count < shots:
+            raise ValueError(
+                f"{name!r} has {len(members)} training images, too few to hold some out; "
+                "add more, or lower --shots"
+            )
+        held_out.append(members[:count])
+        pools.append(members[count:])
+    return torch.cat(held_out), pools
 
 
 class Task:
     """A data set as the frozen stages leave it, and the last stage as it was pretrained."""
 
     def __init__(self, data: oc.Images, shots: int, device: str) -> None:
-        import timm  # here, as a report needs none
-
-        self.data, self.device = data, device
-        random = torch.Generator().manual_seed(0)
-        order = torch.randperm(len(data.train), generator=random)
-        members = [order[data.train_labels[order] == c] for c in range(len(data.classes))]
-        held = [own[: min(HELD_OUT, len(own) // 5)] for own in members]
-        self.pools = [own[len(out) :] for own, out in zip(members, held, strict=True)]
-        for name, out, pool in zip(data.classes, held, self.pools, strict=True):
-            if not len(out) or len(pool) < shots:
-                cause = f"{name!r} has {len(out) + len(pool)} training images"
-                raise ValueError(f"{cause}, too few to hold some out; add more, or lower --shots")
-        try:
-            net: Any = timm.create_model(NETWORK, pretrained=True, num_classes=0)
-        except Exception as error:  # from the network, or the hub
-            cause = f"cannot download {NETWORK} ({error})"
-            raise ValueError(f"{cause}; check the connection") from error
-        net.eval().to(device, memory_format=torch.channels_last)  # BatchNorm keeps its statistics
-        self.mean, self.std = (torch.tensor(net.pretrained_cfg[k]) for k in ("mean", "std"))
-        self.frozen = nn.Sequential(*[*net.children()][:7])
+        self.data = data
+        self.device = device
+        held_out, self.pools = split(data, shots)
+        net = pretrained(device)
+        self.mean = torch.tensor(net.pretrained_cfg["mean"])[:, None, None]
+        self.std = torch.tensor(net.pretrained_cfg["std"])[:, None, None]
+        self.frozen = nn.Sequential(*list(net.children())[:7])
         self.stage = nn.Sequential(net.layer4, net.global_pool)
-        self.held_out = self.embed(data.train[torch.cat(held)]), data.train_labels[torch.cat(held)]
+        self.held_out = self.embed(data.train[held_out]), data.train_labels[held_out]
         self.test = self.embed(data.test), data.test_labels
 
     @torch.no_grad()
     def embed(self, images: Tensor) -> list[Tensor]:
         """The frozen stages' output, in batches that are kept on the host."""
-        mean, std = self.mean[:, None, None], self.std[:, None, None]
-        batches = ((batch / 255 - mean) / std for batch in images.split(100))
+        batches = ((batch / 255 - self.mean) / self.std for batch in images.split(100))
         return [self.frozen(batch.to(self.device)).cpu() for batch in batches]
 
     def draw(self, shots: int, seed: int) -> Tensor:
         """Labelled images and their mirror images, [2, classes, shots, ...]."""
-        random = torch.Generator().manual_seed(seed - TUNING)
-        index = [pool[torch.randperm(len(pool), generator=random)[:shots]] for pool in self.pools]
-        images = self.data.train[torch.cat(index)]
+        generator = torch.Generator().manual_seed(seed - TUNING)
+        drawn = [
+            pool[torch.randperm(len(pool), generator=generator)[:shots]] for pool in self.pools
+        ]
+        images = self.data.train[torch.cat(drawn)]
         x = torch.cat(self.embed(torch.cat([images, images.flip(3)])))
         return x.unflatten(0, (2, -1, shots)).to(self.device)
 
@@ -96,33 +125,44 @@ class Task:
 @torch.no_grad()
 def features(stage: nn.Module, x: Tensor) -> Tensor:
     """[classes, shots, d], of unit length."""
-    return torch.stack([F.normalize(stage(own)) for own in x[0]])
+    return torch.stack([F.normalize(stage(one_class)) for one_class in x[0]])
 
 
 @torch.no_grad()
 def accuracy(stage: nn.Module, x: Tensor, batches: list[Tensor], labels: Tensor) -> float:
     """The one classifier: the nearest class mean by cosine, once the shots' mean is subtracted."""
-    centre = (shots := features(stage, x)).mean((0, 1))
+    shots = features(stage, x)
+    centre = shots.mean((0, 1))
     means = F.normalize(F.normalize(shots - centre, dim=2).mean(1))
     z = torch.cat([F.normalize(stage(batch.to(x.device))) for batch in batches])
-    return 100 * float((((z - centre) @ means.T).argmax(1).cpu() == labels).double().mean())
+    predicted = ((z - centre) @ means.T).argmax(1).cpu()
+    return 100 * float((predicted == labels).double().mean())
+
+
+def draw_batch(x: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """A few shots of a few classes, each mirrored at random, and their labels."""
+    _, classes, shots = x.shape[:3]
+    chosen = torch.randperm(classes, generator=generator)[:CLASSES]
+    shot = torch.rand(len(chosen), shots, generator=generator).argsort(1)[:, :EACH]
+    labels = chosen[:, None].expand_as(shot).flatten().to(x.device)
+    mirrored = torch.randint(2, labels.shape, generator=generator)
+    return x[mirrored, labels, shot.flatten()], labels
 
 
 def train(task: Task, method: str, x: Tensor, lr: float, at: list[int]) -> Iterator[Any]:
     """The stage and the seconds so far, after each number of steps in `at`."""
-    stage, (_, classes, shots) = copy.deepcopy(task.stage), x.shape[:3]
+    stage = copy.deepcopy(task.stage)
     head = nn.Parameter(features(stage, x).mean(1))
-    optimiser, seconds = torch.optim.Adam([*stage.parameters(), head], lr, fused=True), 0.0
-    random = torch.Generator().manual_seed(0)  # so that every method gets the same batches
+    optimiser = torch.optim.Adam([*stage.parameters(), head], lr, fused=True)
+    generator = torch.Generator().manual_seed(0)  # so that every method gets the same batches
     torch.manual_seed(0)
+    seconds = 0.0
     for step in range(at[-1] + 1):
-        if step:
-            start, y = time.process_time(), torch.randperm(classes, generator=random)[:CLASSES]
-            shot = torch.rand(len(y), shots, generator=random).argsort(1)[:, :EACH]
-            y = y[:, None].expand_as(shot).flatten().to(x.device)
-            batch = x[torch.randint(2, y.shape, generator=random), y, shot.flatten()]
+        if step > 0:
+            start = time.process_time()
+            batch, labels = draw_batch(x, generator)
             optimiser.zero_grad()
-            LOSSES[method](stage, batch, y, head).backward()
+            LOSSES[method](stage, batch, labels, head).backward()
             optimiser.step()
             seconds += time.process_time() - start
         if step in at:
@@ -131,29 +171,45 @@ def train(task: Task, method: str, x: Tensor, lr: float, at: list[int]) -> Itera
 
 def best(trials: list[Record]) -> tuple[float, int]:
     """The rate and length that did best on held-out images; of equals, the shortest."""
-    tried = [(x, -int(n), r["config"]["lr"]) for r in trials for n, x in r["held_out"].items()]
-    _, steps, lr = max(tried)
-    return lr, -steps
+    tried = []
+    for trial in trials:
+        for steps, score in trial["held_out"].items():
+            tried.append((score, -int(steps), trial["config"]["lr"]))
+    _, minus_steps, lr = max(tried)
+    return lr, -minus_steps
+
+
+def paired(ours: list[Record], theirs: list[Record]) -> str:
+    """The mean gain over the draws that both have, with its standard error."""
+    others = {record["config"]["seed"]: record["accuracy"] for record in theirs}
+    shared = [record for record in ours if record["config"]["seed"] in others]
+    gains = [record["accuracy"] - others[record["config"]["seed"]] for record in shared]
+    if ours is theirs or len(gains) < 2:
+        return ""
+    return f"{np.mean(gains):+.1f} ± {np.std(gains, ddof=1) / math.sqrt(len(gains)):.1f}"
+
+
+def training(draws: list[Record]) -> list[str]:
+    """The rate and length that were chosen, and the seconds that they take."""
+    config = draws[0]["config"]
+    if config["steps"] == 0:
+        return ["", ""]
+    choice = f"{config['lr']:g}, {config['steps']}"
+    extreme_rate = config["lr"] in (config["rates"][0], config["rates"][-1])
+    if extreme_rate or config["steps"] == config["lengths"][-1]:
+        choice += " (at an edge)"
+    return [choice, f"{np.mean([draw['seconds'] for draw in draws]):.0f}"]
 
 
 def one_table(found: list[Record]) -> report.Parts:
-    def paired(ours: dict[int, float], theirs: dict[int, float]) -> str:
-        gains = [ours[seed] - theirs[seed] for seed in ours.keys() & theirs.keys()]
-        if ours is theirs or len(gains) < 2:
-            return ""
-        return f"{np.mean(gains):+.1f} ± {np.std(gains, ddof=1) / math.sqrt(len(gains)):.1f}"
-
     rows = []
     for shots, lines in sorted(records.grouped(found, "shots").items()):
-        finals = records.grouped([r for r in lines if "accuracy" in r], "method")
-        scores = {k: {r["config"]["seed"]: r["accuracy"] for r in rs} for k, rs in finals.items()}
-        for method in filter(finals.get, ["frozen", *LOSSES]):
-            c, seconds = finals[method][0]["config"], [r["seconds"] for r in finals[method]]
-            edge = c["lr"] in (c["rates"][0], c["rates"][-1]) or c["steps"] == c["lengths"][-1]
-            choice = f"{c['lr']:g}, {c['steps']}" + " (at an edge)" * edge
-            gains = (paired(scores[method], scores.get(k, {})) for k in ("frozen", "supcon"))
-            rows.append([shots, method, report.spread(scores[method].values()), *gains])
-            rows[-1] += [choice, f"{np.mean(seconds):.0f}"] if c["steps"] else ["", ""]
+        by_method = records.grouped([line for line in lines if "accuracy" in line], "method")
+        for method in filter(by_method.get, ["frozen", *LOSSES]):
+            draws = by_method[method]
+            score = report.spread(draw["accuracy"] for draw in draws)
+            gains = [paired(draws, by_method.get(other, [])) for other in ("frozen", "supcon")]
+            rows.append([shots, method, score, *gains, *training(draws)])
     header = ["Shots", "Method", "Accuracy, %", "Less frozen", "Less SupCon", "Rate, steps"]
     return {"table": report.table([*header, "CPU seconds"], rows) + f"\n\n{report.hardware(found)}"}
 
@@ -162,8 +218,52 @@ def parts(found: list[Record]) -> report.Parts:
     return report.separately(one_table, found, ("shots", "method", "lr", "steps"))
 
 
+class Contest:
+    """Runs a trial or a draw, unless the result file has it."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        size = args.base.get("size", 96)
+        self.device = str(oc.find_device(args.base.get("device", "auto")))
+        data = oc.load_images(args.base["data"], size)
+        if len(data.test) == 0:
+            raise ValueError("fine-tuning needs labels; give class folders to --data")
+        self.task = Task(data, max(args.shots), self.device)
+        self.checksum = data.checksum
+        self.path = args.out / "fewshot.jsonl"
+        self.resume = args.base.get("resume", False)
+        self.rates = sorted(args.rates)
+        self.lengths = sorted(set(args.lengths))
+        self.shared = {
+            "network": NETWORK,
+            "size": size,
+            "rates": self.rates,
+            "lengths": self.lengths,
+        }
+
+    def record(self, shots: int, method: str, seed: int, lr: float, steps: int) -> Record:
+        """A trial is scored at each length on held-out images, and a draw on the test images."""
+        config = {"shots": shots, "method": method, "seed": seed, "lr": lr, "steps": steps}
+        line = records.new(config | self.shared, self.device, data_checksum=self.checksum)
+        stored = records.reusable(self.path, line, self.resume)
+        if stored:
+            return stored
+        x = self.task.draw(shots, seed)
+        if seed == TUNING:
+            stages = train(self.task, method, x, lr, self.lengths)
+            line["held_out"] = {
+                str(length): accuracy(stage, x, *self.task.held_out)
+                for length, (stage, _) in zip(self.lengths, stages, strict=True)
+            }
+        else:
+            stage, line["seconds"] = next(train(self.task, method, x, lr, [steps]))
+            line["accuracy"] = accuracy(stage, x, *self.task.test)
+        report.say(f"{config}: {line.get('accuracy') or line.get('held_out')}")
+        records.put(self.path, line)
+        return line
+
+
 def main(argv: list[str] | None = None) -> None:
-    parser = flags.Parser(__doc__, ["data", "size", "device"], seeds=5)
+    parser = flags.Parser(__doc__, ["data", "size", "device", "resume"], seeds=5)
     add = parser.add_argument
     add("--shots", type=int, nargs="+", default=[4, 16], help="labelled images of each class")
     add("--rates", type=float, nargs="+", default=RATES, help=f"to try (default: {RATES})")
@@ -171,35 +271,13 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.read(argv, "runs/fewshot")
     if not args.base.get("data") or min(args.shots) < 2 or min(*args.lengths, *args.rates) <= 0:
         raise ValueError("give class folders to --data, 2 or more --shots, and positive trials")
-    size, device = args.base.get("size", 96), str(oc.find_device(args.base.get("device", "auto")))
-    if not len((data := oc.load_images(args.base["data"], size)).test):
-        raise ValueError("fine-tuning needs labels; give class folders to --data")
-    task, path = Task(data, max(args.shots), device), args.out / "fewshot.jsonl"
-    search = {"rates": sorted(args.rates), "lengths": (lengths := sorted(set(args.lengths)))}
-    about: dict[str, Any] = {"data_checksum": data.checksum, "code": oc.provenance()}
-
-    def record(shots: int, method: str, seed: int, lr: float, steps: int) -> Record:
-        """A trial, which is scored at each length, or a draw. One that is on file is not rerun."""
-        config = {"shots": shots, "method": method, "seed": seed, "lr": lr, "steps": steps}
-        new = records.new(config | {"network": NETWORK, "size": size} | search, device, **about)
-        for line in records.read(path):
-            if records.identity(line) == records.identity(new):
-                return line
-        x = task.draw(shots, seed)
-        if seed == TUNING:
-            runs = zip(lengths, train(task, method, x, lr, lengths), strict=True)
-            new["held_out"] = {str(n): accuracy(stage, x, *task.held_out) for n, (stage, _) in runs}
-        else:
-            ((stage, new["seconds"]),) = train(task, method, x, lr, [steps])
-            new["accuracy"] = accuracy(stage, x, *task.test)
-        report.say(f"{config}: {new.get('accuracy') or new.get('held_out')}")
-        records.put(path, new, records.identity)
-        return new
-
+    contest = Contest(args)
+    record = contest.record
+    longest = contest.lengths[-1]
     found = []
     for shots in args.shots:
         found += [record(shots, "frozen", seed, 0, 0) for seed in range(args.seeds)]
         for method in LOSSES:
-            trials = [record(shots, method, TUNING, lr, lengths[-1]) for lr in search["rates"]]
+            trials = [record(shots, method, TUNING, lr, longest) for lr in contest.rates]
             found += [record(shots, method, seed, *best(trials)) for seed in range(args.seeds)]
     report.publish(args.out / "fewshot", parts(found))

@@ -9,7 +9,7 @@ from scipy.stats import spearmanr
 from torch import Tensor
 
 import ocsvm_contrastive as oc
-from studies.cells import ANCHOR_SVM
+from studies.cells import ANCHOR_SVM, Measure
 from studies.paper import negatives
 
 ETAS = (0, 0.01, 0.1, 1)
@@ -19,20 +19,26 @@ ANCHORS = 8
 def batch(encoder: oc.Encoder, data: oc.Images, config: oc.Config) -> Tensor:
     """Views of one fixed batch of training images."""
     torch.manual_seed(0)
-    images = data.train[torch.randperm(len(data.train))[: config.batch_size].repeat(2)]
-    return oc.augment(images, config.size, config.strength).to(encoder.mean.device)
+    chosen = torch.randperm(len(data.train))[: config.batch_size]
+    views = oc.augment(data.train[chosen.repeat(2)], config.size, config.strength)
+    return views.to(encoder.mean.device)
 
 
 @torch.no_grad()
 def similarities(encoder: oc.Encoder, data: oc.Images, config: oc.Config) -> dict[str, Any]:
     """Figure 1: the cosine similarity of anchors with each kind of negative."""
     views = batch(encoder, data, config)
-    z, (anchor, _, negative) = encoder(views), oc.sample_triplets(config.batch_size).T
-    found = {"dataset": (z @ z.T)[anchor, negative]}
+    z = encoder(views)
+    anchor, _, negative = oc.sample_triplets(config.batch_size).T
+    cosines = {"dataset": (z @ z.T)[anchor, negative]}
     for kind, make in negatives.KINDS.items():
-        found[kind] = torch.cat([(z * encoder(make(encoder, views))).sum(1) for _ in range(16)])
-    counts = {k: s.cpu().clamp(-1, 1).histc(40, -1, 1).int().tolist() for k, s in found.items()}
-    means = {kind: float(s.mean()) for kind, s in found.items()}
+        draws = [(z * encoder(make(encoder, views))).sum(1) for _ in range(16)]
+        cosines[kind] = torch.cat(draws)
+    counts = {}
+    means = {}
+    for kind, values in cosines.items():
+        counts[kind] = values.cpu().clamp(-1, 1).histc(40, -1, 1).int().tolist()
+        means[kind] = float(values.mean())
     return {"similarities": {"counts": counts, "means": means}}
 
 
@@ -41,31 +47,42 @@ def importance(encoder: oc.Encoder, data: oc.Images, config: oc.Config) -> dict[
 
     The paper's SVM is solved over one anchor's triplets, and anchor-svm over the whole batch.
     """
-    views, m = batch(encoder, data, config), 2 * config.batch_size
+    views = batch(encoder, data, config)
+    m = len(views)
     triplets = oc.sample_triplets(config.batch_size)
-    own = triplets.view(m, m - 2, 3)[:ANCHORS]
+    by_anchor = triplets.view(m, m - 2, 3)[:ANCHORS]
     f = oc.triplet_values(encoder.train()(views).detach(), triplets).cpu()
-    p = oc.coefficients("infonce", f, triplets[:, 0], config.tau).view(m, -1)[:ANCHORS]
-    found: dict[str, Any] = {"infonce": p[0].tolist(), "svm": {}, "anchor-svm": {}}
+    infonce = oc.coefficients("infonce", f, triplets[:, 0], config.tau).view(m, -1)[:ANCHORS]
+    C = max(config.C, 1 / (m - 2))
+    found: dict[str, Any] = {"infonce": infonce[0].tolist(), "svm": {}, "anchor-svm": {}}
     for eta in ETAS:
-        C = max(config.C, 1 / (m - 2))
-        paper = [oc.svm_loss(encoder, views, rows, C, eta=eta)[1].alpha for rows in own]
+        papers = [oc.svm_loss(encoder, views, rows, C, eta=eta)[1].alpha for rows in by_anchor]
         _, ours = oc.svm_loss(encoder, views, triplets, 1, **ANCHOR_SVM | {"eta": eta})
-        for name, alphas in (("svm", paper), ("anchor-svm", m * ours.alpha.view(m, -1))):
-            pairs = [(a.numpy(), b.cpu().numpy()) for a, b in zip(p, alphas, strict=False)]
-            ranks = [spearmanr(*pair).statistic for pair in pairs if min(map(np.ptp, pair)) > 0]
-            peaks = np.mean([b[a.argmax()] >= 0.999 * b.max() for a, b in pairs])
-            found[name][str(eta)] = {
-                "weights": pairs[0][1].astype(float).round(5).tolist(),
-                "correlations": ranks,
-                "shared_peaks": float(peaks),
-            }
+        found["svm"][str(eta)] = agreement(infonce, torch.stack(papers))
+        found["anchor-svm"][str(eta)] = agreement(infonce, m * ours.alpha.view(m, -1)[:ANCHORS])
     return {"importance": found}
 
 
-FOR: dict[tuple[str, Any], Any] = {
+def agreement(infonce: Tensor, alpha: Tensor) -> dict[str, Any]:
+    """Of two sets of weights, [anchors, negatives]."""
+    correlations = []
+    shared_peaks = []
+    for p, a in zip(infonce.numpy(), alpha.numpy(force=True), strict=True):
+        if np.ptp(p) > 0 and np.ptp(a) > 0:
+            correlations.append(spearmanr(p, a).statistic)
+        shared_peaks.append(a[p.argmax()] >= 0.999 * a.max())
+    return {
+        "weights": alpha[0].double().round(decimals=5).tolist(),
+        "correlations": correlations,
+        "shared_peaks": float(np.mean(shared_peaks)),
+    }
+
+
+FOR: dict[tuple[str, Any], Measure] = {
     ("infonce", "all"): similarities,
-    **dict.fromkeys([("svm", 60), ("svm", 100), ("infonce", 100)], importance),
+    ("infonce", 100): importance,
+    ("svm", 60): importance,
+    ("svm", 100): importance,
 }
 
 
@@ -79,24 +96,31 @@ def sheet(encoder: oc.Encoder, data: oc.Images, config: oc.Config) -> tuple[Figu
     views = oc.augment(data.train[images], config.size, config.strength).to(encoder.mean.device)
     everything = oc.sample_triplets(len(images) // 2)
     drawn = torch.randperm(len(everything))[:100]
-    own: Any = {"eta": config.eta, "ridge": config.ridge} if config.method == "svm" else {}
-    _, svm = oc.svm_loss(encoder.train(), views, [*everything[drawn].T], config.C, tol=0.3, **own)
+    triplets = everything[drawn]
+    family: Any = {"eta": config.eta, "ridge": config.ridge} if config.method == "svm" else {}
+    _, svm = oc.svm_loss(encoder.train(), views, tuple(triplets.T), config.C, tol=0.3, **family)
     f = oc.triplet_values(encoder(views).detach(), everything).cpu()
     infonce = oc.coefficients("infonce", f, everything[:, 0], config.tau)[drawn]
+
     order = sorted(range(len(drawn)), key=lambda i: (-svm.alpha[i], -svm.f[i]))
-    side = min(6, len(order) // 2)
-    lines = ["    α  InfoNCE       f  anchor and positive | negative"]
+    shown = min(6, len(order) // 2)
     figure = Figure(figsize=(15, 5), dpi=80, layout="constrained")
-    figure.suptitle(f"The {side} highest and the {side} lowest α of {len(drawn)} triplets")
-    panels = figure.subplots(3, 2 * side, subplot_kw={"xticks": [], "yticks": []})
-    for column, i in zip(panels.T, order[:side] + order[-side:], strict=True):
-        triplet, weights = everything[drawn[i]], (svm.alpha[i], infonce[i], svm.f[i])
-        names = [data.train_files[j] if data.train_files else f"image {j}" for j in images[triplet]]
-        lines.append("{:.3f} {:8.3f} {:7.3f}  {} | {}".format(*weights, *names[1:]))
-        column[0].set_title("α {:.3f}\nInfoNCE {:.3f}\nf {:.2f}".format(*weights), fontsize=9)
-        for axes, view, name in zip(column, views[triplet], names, strict=True):
+    figure.suptitle(f"The {shown} highest and the {shown} lowest α of {len(drawn)} triplets")
+    panels = figure.subplots(3, 2 * shown, subplot_kw={"xticks": [], "yticks": []})
+    lines = ["    α  InfoNCE       f  anchor and positive | negative"]
+    for column, i in zip(panels.T, order[:shown] + order[-shown:], strict=True):
+        names = [file_name(data, int(image)) for image in images[triplets[i]]]
+        figures = svm.alpha[i], infonce[i], svm.f[i]
+        lines.append("{:.3f} {:8.3f} {:7.3f}".format(*figures) + f"  {names[0]} | {names[2]}")
+        column[0].set_title("α {:.3f}\nInfoNCE {:.3f}\nf {:.2f}".format(*figures), fontsize=9)
+        for axes, view, name in zip(column, views[triplets[i]], names, strict=True):
             axes.imshow(view.permute(1, 2, 0).clamp(0, 1).cpu().numpy())
-            axes.set_xlabel("…" * (len(name) > 22) + name[-22:], fontsize=7, parse_math=False)
+            short = name if len(name) <= 22 else "…" + name[-22:]
+            axes.set_xlabel(short, fontsize=7, parse_math=False)
     for axes, role in zip(panels[:, 0], ("anchor", "positive", "negative"), strict=True):
         axes.set_ylabel(role)
     return figure, "\n".join(lines)
+
+
+def file_name(data: oc.Images, index: int) -> str:
+    return data.train_files[index] if data.train_files else f"image {index}"

@@ -8,14 +8,21 @@ import ocsvm_contrastive as oc
 
 def non_semantic(encoder: oc.Encoder, views: Tensor) -> Tensor:
     """Tile a canvas with square patches from random places in each view, of one side per view."""
-    N, S, device = len(views), views.shape[-1], views.device
-    side = torch.randint(max(S // 16, 1), S * 10 // 32 + 1, (N, 1), device=device)  # 2–10 of 32
-    pixel = torch.arange(S, device=device)
-    tile, offset = pixel // side, pixel % side  # [N, S]
-    corners = (torch.rand(2, N, S, S, device=device) * (S - side + 1)[..., None]).long()
-    view = torch.arange(N, device=device)[:, None, None]
+    count, _, _, size = views.shape
+    device = views.device
+    shortest = max(size // 16, 1)  # from 2 to 10 px, of 32
+    longest = size * 10 // 32
+    side = torch.randint(shortest, longest + 1, (count, 1), device=device)
+    pixel = torch.arange(size, device=device)
+    tile = pixel // side  # [count, size]
+    offset = pixel % side
+    room = (size - side + 1)[..., None]
+    corners = (torch.rand(2, count, size, size, device=device) * room).long()  # one for each tile
+    view = torch.arange(count, device=device)[:, None, None]
     top, left = corners[:, view, tile[:, :, None], tile[:, None]]
-    return views[view, :, top + offset[:, :, None], left + offset[:, None]].permute(0, 3, 1, 2)
+    rows = top + offset[:, :, None]
+    columns = left + offset[:, None]
+    return views[view, :, rows, columns].permute(0, 3, 1, 2)
 
 
 def gaussian(encoder: oc.Encoder, views: Tensor) -> Tensor:

@@ -1,10 +1,10 @@
 """The paper's comparison in miniature: a three-layer network on generated shapes."""
 
 import math
+import statistics
 import time
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,7 +14,9 @@ import ocsvm_contrastive as oc
 from studies import flags, records
 from studies.records import Record
 
-SIZE, BATCH, TRIPLETS = 16, 16, 40
+SIZE = 16
+BATCH = 16
+TRIPLETS = 40
 # The best of 0.003, 0.01, 0.03, 0.1 and 0.3 for each, in shorter runs on other seeds and shapes.
 RATES = {"none": 0, "infonce": 0.03, "dcl": 0.003, "svm": 0.1, "sparsemax": 0.3}
 LESSON = """\
@@ -38,18 +40,24 @@ class Small(nn.Module):
 
 
 def train(method: str, lr: float, steps: int, seed: int, data: oc.Images) -> Record:
-    n, steps = None if method == "sparsemax" else TRIPLETS, steps * (method != "none")
+    n = None if method == "sparsemax" else TRIPLETS
+    if method == "none":
+        steps = 0
     config = oc.Config(method=method, triplets=n or "all", batch_size=BATCH, tol=0.3)
     torch.manual_seed(seed)
     model: Any = Small()
-    optimiser, start = torch.optim.SGD(model.parameters(), lr, 0.9), time.monotonic()
+    optimiser = torch.optim.SGD(model.parameters(), lr, momentum=0.9)
+
+    start = time.monotonic()
     for step in range(steps):
         optimiser.param_groups[0]["lr"] = lr * (1 + math.cos(math.pi * step / steps)) / 2
-        views = oc.augment(data.train[torch.randperm(len(data.train))[:BATCH].repeat(2)], SIZE)
+        batch = torch.randperm(len(data.train))[:BATCH]
+        views = oc.augment(data.train[batch.repeat(2)], SIZE)
         optimiser.zero_grad()
         oc.train_step(model, views, oc.sample_triplets(BATCH, n), config)
         optimiser.step()
     seconds = time.monotonic() - start
+
     settings = {"method": method, "triplets": config.triplets, "lr": lr, "steps": steps}
     scores: Any = oc.evaluate(model.features, data)
     return records.new(settings | {"seed": seed}, seconds=seconds, **scores)
@@ -58,31 +66,37 @@ def train(method: str, lr: float, steps: int, seed: int, data: oc.Images) -> Rec
 def table(found: list[Record]) -> str:
     lines = [f"{'method':<10}{'triplets':>9}{'probe, %':>10}{'kNN, %':>8}{'seconds':>9}"]
     for method, seeds in records.grouped(found, "method").items():
-        keys = "accuracy", "knn_accuracy", "seconds"
-        means = (np.mean([r[key] for r in seeds]) for key in keys)
-        row = ("untrained", "") if method == "none" else (method, seeds[0]["config"]["triplets"])
-        lines.append("{:<10}{:>9}{:>10.1f}{:>8.1f}{:>9.0f}".format(*row, *means))
+        name = "untrained" if method == "none" else method
+        triplets = "" if method == "none" else seeds[0]["config"]["triplets"]
+        probe = statistics.mean(seed["accuracy"] for seed in seeds)
+        knn = statistics.mean(seed["knn_accuracy"] for seed in seeds)
+        seconds = statistics.mean(seed["seconds"] for seed in seeds)
+        lines.append(f"{name:<10}{triplets:>9}{probe:>10.1f}{knn:>8.1f}{seconds:>9.0f}")
     return "\n".join([*lines, "", LESSON])
 
 
 def parts(found: list[Record]) -> dict[str, Any]:
-    by_method = records.grouped(found, "method").items()
-    scores = {method: [r["accuracy"] for r in seeds] for method, seeds in by_method}
-    ranges = "; ".join(f"`{k}` {min(x):.1f} to {max(x):.1f}" for k, x in scores.items())
+    ranges = []
+    for method, seeds in records.grouped(found, "method").items():
+        scores = [seed["accuracy"] for seed in seeds]
+        ranges.append(f"`{method}` {min(scores):.1f} to {max(scores):.1f}")
+    count = len(records.grouped(found, "seed"))
     return {
         "output": f"```text\n{table(records.where(found, seed=0))}\n```",
-        "seeds": f"Over {len(scores['none'])} seeds the probe's accuracy is: {ranges}.",
+        "seeds": f"Over {count} seeds the probe's accuracy is: {'; '.join(ranges)}.",
     }
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = flags.Parser(__doc__, ["seed"], seeds=1)
-    parser.add_argument("--steps", type=int, default=300, help="of each method (default: 300)")
-    args, data, found = parser.read(argv, "runs"), oc.shapes(SIZE, 1024, 512), []
-    threads, first = torch.get_num_threads(), args.base.get("seed", 0)
+    parser.add_argument("--steps", type=flags.count, default=300, help="of each (default: 300)")
+    args = parser.read(argv, "runs")
+    data = oc.shapes(SIZE, 1024, 512)
+    found = []
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)  # quicker at this size, and the figures then ignore the core count
     try:
-        for seed in range(first, first + args.seeds):
+        for seed in flags.seeds(args):
             for method, lr in tqdm(RATES.items(), f"seed {seed}", leave=False, disable=None):
                 found.append(train(method, lr, args.steps, seed, data))
     finally:

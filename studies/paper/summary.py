@@ -96,12 +96,12 @@ def _verdict(theirs: list[float], ours: list[float]) -> str:
 
 def by_score(found: list[Record], trials: dict[str, list[Record]]) -> str:
     """Both scores at 100 triplets, with the tuned contestants of STL-10 below the untuned ones."""
-    rows = []
+    rows: list[tuple[str, str, list[Record]]] = []
     for dataset, name in DATASETS.items():
         for method in printed.METHODS:
             seeds = seeds_of(records.where(found, dataset=dataset), "small", method, 100)
-            rows.append([name, printed.NAMES[method], seeds])
-    rows += [["STL-10", label, seeds] for label, seeds in trials.items()]
+            rows.append((name, printed.NAMES[method], seeds))
+    rows += [("STL-10", label, seeds) for label, seeds in trials.items()]
     lines = [
         [name, method, report.score(seeds), report.score(seeds, "knn_accuracy")]
         for name, method, seeds in rows

@@ -1,6 +1,7 @@
 """The command line, as a lone file and as an installed command."""
 
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -56,16 +57,16 @@ def test_help_gives_every_flag_and_its_default(capsys):
 
 
 def test_running_out_of_gpu_memory_names_the_flag_to_lower(monkeypatch):
-    def exhaust(*args):
+    def exhaust(*args, **options):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(oc._ForwardRules, "batch_norm", exhaust)
+    monkeypatch.setattr(oc._Replayer, "batch_norm", exhaust)
     with pytest.raises(SystemExit, match="out of memory; lower --batch-size"):
         oc.main(flags(**TINY))
 
 
 def test_a_failed_allocation_on_a_cpu_gives_the_same_line(monkeypatch):
-    monkeypatch.setattr(oc._ForwardRules, "batch_norm", lambda *args: torch.empty(2**60 // 4))
+    monkeypatch.setattr(oc._Replayer, "batch_norm", lambda *_, **__: torch.empty(2**60 // 4))
     with pytest.raises(SystemExit, match="^error: out of memory; lower --batch-size"):
         oc.main(flags(**TINY))
 
@@ -92,15 +93,52 @@ def test_the_file_cut_off_after_part_one_trains_a_toy_network_by_algorithm_1():
     assert part.contrastive_loss("dcl", model(batch[0]), batch[1]) < 0
 
 
-@pytest.mark.parametrize("part", ["II", "III", "IV"])
+@pytest.mark.parametrize("part", ["PART II", "PART III", "APPENDIX A", "APPENDIX B"])
 def test_nothing_above_a_part_uses_a_name_from_it_or_below(part):
     source = (ROOT / "ocsvm_contrastive.py").read_text("utf-8")
-    scopes = [symtable.symtable(source[: source.index(f"# PART {part}.")], "above", "exec")]
+    scopes = [symtable.symtable(source[: source.index(f"# {part}.")], "above", "exec")]
     for scope in scopes:
         scopes += scope.get_children()
     used = {s.get_name() for scope in scopes for s in scope.get_symbols() if s.is_global()}
     defined = {s.get_name() for s in scopes[0].get_symbols() if s.is_local()}
     assert "torch" in used and not (used - defined) & {k for k in vars(oc) if k[:2] != "__"}
+
+
+def test_the_docstring_names_every_part_and_seam_and_only_what_each_part_holds():
+    source = (ROOT / "ocsvm_contrastive.py").read_text("utf-8")
+    parts = dict(re.findall(r"^# (\w+ [IAB]+)\. (.*?)(?=^# ===|\Z)", source, re.M | re.S))
+    listed = dict(re.findall(r"^    ([A-Z]+ [IAB]+) +(.*)", oc.__doc__, re.M))
+    assert list(listed) == list(parts) and len(parts) == 5
+    for part, line in listed.items():
+        for name in re.findall(r"`(\w+)`", line):
+            assert re.search(rf"^(def|class) {name}\b", parts[part], re.M), name
+    joined = re.findall(r"^(\w+)\W.*# Seam$", parts["APPENDIX A"] + parts["APPENDIX B"], re.M)
+    assert sorted(joined) == sorted(re.findall(r"^    `(\w+)`", oc.__doc__, re.M))
+
+
+def test_every_exported_name_is_documented():
+    manual = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
+    for name in oc.__all__:
+        assert hasattr(oc, name) and re.search(rf"`{name}[`(]", manual), name
+
+
+def test_pasted_into_a_notebook_it_starts_nothing_and_runs_but_reuses_only_when_asked():
+    cell = {"__name__": "__main__", "get_ipython": None}
+    exec((ROOT / "ocsvm_contrastive.py").read_text("utf-8"), cell)
+    settings = TINY | {"method": "dcl", "out": "run"}
+    first = cell["run"](cell["Config"](**settings))
+    with pytest.raises(ValueError, match="other code.*--resume"):
+        cell["run"](cell["Config"](**settings))
+    assert cell["run"](cell["Config"](**settings, resume=True)) == first
+
+
+def test_a_run_first_names_its_protocol_and_each_departure_from_the_papers(capsys):
+    assert oc.Config(method="dcl").departures == oc.Config(exact=True).departures == {}
+    assert oc.Config(method="dcl", data="x").departures == {"fraction": 0.25, "probe": "augmented"}
+    assert oc.Config(small=True).departures == {"width": 64, "stem_stride": 1, "tol": 0}
+    oc.main(flags(**TINY, method="dcl"))
+    protocol, departures, *_ = capsys.readouterr().err.splitlines()
+    assert protocol == "protocol: shapes" and "width 2 (not 64)" in departures
 
 
 def test_the_file_runs_when_copied_alone():

@@ -96,6 +96,26 @@ def test_the_default_probe_ignores_the_features_scale_and_matches_logistic_regre
     assert scores[0]["accuracy"] == pytest.approx(100 * theirs, abs=2)
 
 
+@pytest.mark.filterwarnings("ignore:The number of unique classes")
+@pytest.mark.parametrize("nuisance", [0, 30])
+def test_the_cached_probe_converges_on_many_classes_and_on_correlated_features(nuisance):
+    labels = torch.arange(1000).repeat(6)
+    x = torch.randn(1000, 48)[labels] + torch.randn(6000, 48)
+    x += nuisance * torch.randn(6000, 2) @ torch.randn(2, 48) / 4
+    x = (x - x[:5000].mean(0)) / x[:5000].std(0)
+    theirs = LogisticRegression(max_iter=500).fit(x[:5000], labels[:5000])
+    ours = oc._percent(oc._cached_probe(x[:5000], labels[:5000])(x[5000:]), labels[5000:])
+    assert ours == pytest.approx(100 * theirs.score(x[5000:], labels[5000:]), abs=2) and ours > 40
+
+
+@pytest.mark.parametrize("shape", [(300, 6), (12, 40)])
+def test_the_cached_probes_fit_is_the_optimum_of_logistic_regression(shape):
+    x = torch.randn(shape).double().cumsum(1)
+    x, labels = x - x.mean(0), torch.arange(len(x)) % 3
+    theirs = LogisticRegression(tol=1e-10, max_iter=9999).fit(x, labels).coef_.T
+    assert oc._logistic_regression(x, labels)[0].numpy() == pytest.approx(theirs, abs=1e-3)
+
+
 @pytest.mark.parametrize("probe", ["augmented", "cached"])
 def test_the_callers_autocast_reaches_its_features_and_not_the_probe(probe):
     def features(x):

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from toys import (
+    EXACT,
     Unit,
     batch,
     convnet,
@@ -47,7 +48,7 @@ def test_the_fast_step_is_within_tol_and_reports_its_true_gap(network, seed, n, 
 def test_the_exact_step_is_eq8(network, seed):
     model, views, triplets = batch(network, seed)
     expected = true_step(model, views, triplets, 0.15)
-    assert oc.svm_backward(model, views, triplets, 0.15, exact=True).solver == "cvxopt"
+    assert oc.svm_backward(model, views, triplets, 0.15, exact=True).solver == EXACT
     assert relative_error(flat_grad(model), expected) < 1e-6
 
 
@@ -59,6 +60,75 @@ def test_the_default_step_on_the_resnet_is_within_five_percent_in_few_products(c
     expected = true_step(model, views, triplets, 0.15)
     assert oc.svm_backward(model, views, triplets, 0.15).products <= 20
     assert relative_error(flat_grad(model), expected) < 0.05
+
+
+@pytest.mark.parametrize(
+    "inputs, n, tol, exact",
+    [
+        (5, 24, 0.1, True),
+        (5, 64, 0.1, True),  # a tiny network
+        (5, 65, 0.1, False),
+        (9000, 24, 0.1, True),
+        (9000, 25, 0.1, False),
+        (9000, 12, 0.3, True),
+        (9000, 20, 0.3, False),
+    ],
+)
+def test_few_triplets_take_the_papers_way_by_a_fixed_rule(inputs, n, tol, exact, default_choice):
+    model = torch.nn.Linear(inputs, 4).double()
+    views, triplets = torch.randn(16, inputs).double(), oc.sample_triplets(8, n)
+    expected = true_step(model, views, triplets, 0.15)
+    solution = oc.svm_backward(model, views, triplets, 0.15, tol=tol)
+    assert solution.solver == (EXACT if exact else "matrix-free")
+    assert relative_error(flat_grad(model), expected) < (1e-5 if exact else tol)
+
+
+def test_few_triplets_of_a_large_model_do_not_take_the_papers_way(default_choice):
+    weights = [torch.empty(30_000_000, device="meta")]
+    assert oc._exact_is_quicker(8, weights, 0.1) and not oc._exact_is_quicker(20, weights, 0.1)
+
+
+@given(seeds, st.sampled_from([1e-4, 0.01, 0.1, 3]))
+def test_however_rough_the_steering_products_the_certificate_is_true(seed, noise):
+    random = np.random.default_rng(seed)
+    G, f = random.normal(size=(30, 60)) + 0.3 * random.normal(size=60), random.normal(size=30)
+    K, dual = G @ G.T, oc._Dual(f, np.zeros(30), 0.15, 1, 0)
+
+    def rough(v):
+        return K @ v + noise * (K @ v).std() * random.normal(size=30)
+
+    solution = oc._solve_roughly(dual, lambda v: K @ v, rough, lambda v: v, 0.3)
+    assert solution.gap == pytest.approx(lp_gap(K, f, 0.15, solution.alpha.numpy()), abs=1e-8)
+    assert solution.gap <= (0.3 * solution.step_norm) ** 2
+    assert 0 < solution.rough_products < solution.products
+    assert noise > 1e-4 or solution.products - solution.rough_products <= 2
+
+
+@pytest.mark.parametrize(
+    "bfloat16, width, options, rough",
+    [
+        (True, 64, {}, True),
+        (False, 64, {}, False),
+        (True, 16, {}, False),
+        (True, 64, {"tol": 0.1}, False),
+        (True, 64, {"ridge": 0.1}, False),
+    ],
+)
+def test_wide_convolutions_steer_by_bfloat16_and_step_in_float32(
+    bfloat16, width, options, rough, monkeypatch
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": bfloat16})
+    layers = [torch.nn.Conv2d(2 * width, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.Flatten()]
+    model, views = torch.nn.Sequential(*layers), torch.randn(16, 2 * width, 4, 4)
+    triplets = oc.sample_triplets(8, 30)
+    J, f = loop_of_backwards(model, views, triplets)
+    solution = oc.svm_backward(model, views, triplets, 0.15, **{"tol": 0.3} | options)
+    assert (solution.rough_products > 0) == rough
+    assert relative_error(flat_grad(model), solution.alpha @ J) < 1e-5
+    if "ridge" not in options:
+        problem = (x.double().numpy() for x in (J @ J.T, f))
+        gap = lp_gap(*problem, 0.15, solution.alpha.double().numpy())
+        assert solution.gap == pytest.approx(gap, rel=1e-2, abs=1e-6)
 
 
 def test_all_16128_triplets_are_solved_without_the_jacobian(monkeypatch):
@@ -84,9 +154,10 @@ def test_batchnorm_statistics_advance_exactly_once(exact):
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("n", [3, 12, 60])  # 12 takes the sparse form, and the others the dense
+@pytest.mark.parametrize("n, dense", [(12, 256), (12, 0), (60, 0)])  # dense, sparse, and by pairs
 @pytest.mark.parametrize("unit", [False, True])
-def test_the_preconditioner_is_the_kernel_of_free_embeddings(unit, n):
+def test_the_preconditioner_is_the_kernel_of_free_embeddings(unit, n, dense, monkeypatch):
+    monkeypatch.setattr(oc, "DENSE_UP_TO", dense)
     z, triplets = (
         Unit()(torch.randn(40, 5).double()) * (1 if unit else 2),
         oc.sample_triplets(20, n),

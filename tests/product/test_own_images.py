@@ -1,14 +1,18 @@
 """Folders and archives as people have them, and the official sets."""
 
+import errno
 import hashlib
 import os
 import pickle
+import runpy
 import shutil
 import socket
 import struct
 import tarfile
+import time
 import unicodedata
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +20,7 @@ import pytest
 import torch
 from PIL import Image, PngImagePlugin
 from torchvision.datasets import CIFAR10, STL10
-from toys import TINY, put
+from toys import ROOT, TINY, flags, put
 
 import ocsvm_contrastive as oc
 
@@ -60,6 +64,30 @@ def test_class_folders_alone_are_split_the_same_way_and_say_so_each_time(capsys)
     assert len(torch.cat([first.train, first.test]).unique(dim=0)) == 30
     assert first.checksum == oc.load_images("e").checksum == oc.load_images("d").checksum
     assert capsys.readouterr().err.count("a fixed 20% of each class") == 3
+
+
+def test_copies_of_an_image_fall_on_one_side_of_the_split_so_noise_scores_at_chance():
+    for i in range(200):
+        noise = Image.fromarray(torch.randint(256, (8, 8, 3)).byte().numpy())
+        put(f"d/{i % 4}/{i}.png", noise), put(f"d/{i % 4}/{i} (1).png", noise)
+    images = oc.load_images("d", 8)
+    sides = [
+        {name.replace(" (1)", "") for name in x} for x in (images.train_files, images.test_files)
+    ]
+    assert not sides[0] & sides[1] and 50 <= len(images.test) <= 110
+    scores = oc.evaluate(lambda x: x.flatten(1) - 0.5, images, held_out=torch.arange(0, 200, 2))
+    assert max(scores.values()) < 45
+
+
+@pytest.mark.parametrize("source", ["d", "x.zip"])
+def test_a_failing_disk_is_not_blamed_on_the_images(source, monkeypatch):
+    def fail(*args, **options):
+        raise OSError(errno.EIO, "Input/output error")
+
+    classes("d", 2), shutil.make_archive("x", "zip", "d")
+    monkeypatch.setattr(*((Image, "open") if source == "d" else (zipfile, "ZipFile")), fail)
+    with pytest.raises(OSError, match="Input/output error"):
+        oc.load_images(source)
 
 
 def test_a_class_called_train_is_not_taken_for_a_split():
@@ -287,6 +315,40 @@ def test_official_sets_are_read_from_a_torchvision_folder_or_their_archive(name,
         oc.load_images("tv")
 
 
+def test_cifar10_loads_from_a_folder_of_any_name(official):
+    os.rename(f"tv/{CIFAR10.base_folder}", "cifar10")
+    assert torch.equal(oc.load_images("cifar10").train, official["cifar10"])
+
+
+@pytest.mark.parametrize("dataset", ["shapes", "cifar10", "stl10"])
+@pytest.mark.parametrize("method", ["dcl", "infonce", "svm"])
+def test_the_file_cut_off_before_the_appendix_trains_and_probes_as_the_whole_does(
+    method, dataset, official, monkeypatch
+):
+    source = (ROOT / "ocsvm_contrastive.py").read_text("utf-8")
+    Path("cut.py").write_text(source[: source.index("# APPENDIX A.")] + "\nmain()\n", "utf-8")
+    settings = TINY | {"method": method, "dataset": dataset, "probe": "augmented", "triplets": 10}
+    settings |= {"probe_epochs": 1} if dataset == "shapes" else {"data": "tv", "fraction": 1}
+    monkeypatch.setattr("sys.argv", ["cut.py", *flags(**settings, out="cut")])
+    runpy.run_path("cut.py")
+    cut, whole = oc.stored_run(Path("cut")), oc.run(oc.Config(**settings, exact=True))
+    assert len(cut["history"]) == 2 and cut["accuracy"] == whole["accuracy"]
+    assert cut["history"][-1]["loss"] == pytest.approx(whole["history"][-1]["loss"])
+
+
+def test_of_two_jobs_with_one_empty_cache_one_downloads_and_both_load(official, monkeypatch):
+    downloads = []
+
+    def download(dataset):
+        downloads.append(dataset), time.sleep(0.3)
+        shutil.copytree(f"tv/{CIFAR10.base_folder}", oc._cache() / CIFAR10.base_folder)
+
+    monkeypatch.setattr(oc, "_download", download)
+    with ThreadPoolExecutor(2) as pool:
+        loaded = list(pool.map(oc.load_dataset, [oc.Config()] * 2))
+    assert downloads == ["cifar10"] and [len(images.train) for images in loaded] == [10, 10]
+
+
 def test_stl10_trains_on_64_px_views(official):
     seen = []
     settings = TINY | {
@@ -469,7 +531,7 @@ def test_images_load_without_a_cache(fault, monkeypatch):
 
 def test_images_cached_by_another_release_are_read_afresh(monkeypatch, capsys):
     put("x.png"), oc.load_images("x.png")
-    monkeypatch.setattr(oc, "_SOURCE", "99")
+    monkeypatch.setattr(oc, "CODE", "99")
     oc.load_images("x.png")
     assert capsys.readouterr().err.count("reading") == 2
 

@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+from collections import Counter, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from types import SimpleNamespace
@@ -16,7 +17,7 @@ import torch.nn.functional as F
 import torchvision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from toys import Apply, Residual, batch, convnet, flat_grad, mlp, relative_error, true_step
+from toys import EXACT, Apply, Residual, batch, convnet, flat_grad, mlp, relative_error, true_step
 
 import ocsvm_contrastive as oc
 
@@ -65,7 +66,7 @@ MODELS = {
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("name", MODELS)
 def test_the_step_is_right_for_a_model_with(name, exact):
-    check(*batch(MODELS[name]), "cvxopt" if exact else "matrix-free", exact=exact)
+    check(*batch(MODELS[name]), EXACT if exact else "matrix-free", exact=exact)
 
 
 def test_a_torchvision_resnet():
@@ -109,7 +110,7 @@ def test_autocast_gives_nearly_the_float32_step(exact):
     expected = true_step(model, views, triplets, 0.15)
     with torch.autocast("cpu", torch.bfloat16):
         solution = oc.svm_backward(model.float(), views.float(), triplets, 0.15, exact=exact)
-    assert solution.solver == ("cvxopt" if exact else "matrix-free")
+    assert solution.solver == (EXACT if exact else "matrix-free")
     assert 1e-4 < relative_error(flat_grad(model), expected) < 0.1
 
 
@@ -128,6 +129,7 @@ def test_gradient_checkpointing_advances_the_statistics_only_as_it_does_under_a_
 
 def rank_of_two(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    oc.EXACT_UP_TO = []
     dist.init_process_group("gloo", store.as_uri(), timedelta(minutes=1), 2, rank)
     model, views, triplets = batch(convnet)
     for options in ({}, {"static_graph": True}, {"find_unused_parameters": True}):
@@ -179,7 +181,7 @@ def self_teaching(x, net):
 
 def test_the_exact_path_serves_where_forward_mode_is_missing():
     with pytest.warns(UserWarning, match="using exact gradients"):
-        check(*batch(lambda: Apply(lambda x, net: Cube.apply(net(x)), mlp())), solver="cvxopt")
+        check(*batch(lambda: Apply(lambda x, net: Cube.apply(net(x)), mlp())), solver=EXACT)
 
 
 def test_weights_reused_under_no_grad_have_no_derivative_there():
@@ -222,6 +224,8 @@ class Keeper(nn.Module):
         (list, lambda box: box),
         (lambda x: {"a": [x]}, lambda box: box["a"][0]),
         (lambda x: SimpleNamespace(x=x), lambda box: box.x),
+        (namedtuple("Box", "x"), lambda box: box.x),
+        (lambda x: type("Own", (list,), {})([x]), lambda box: box[0]),
     ],
 )
 def test_tensors_and_generators_that_a_model_holds_advance_once_a_step(box, unbox):
@@ -229,6 +233,33 @@ def test_tensors_and_generators_that_a_model_holds_advance_once_a_step(box, unbo
     ordinary = copy.deepcopy(model)
     check(model, views, triplets), ordinary(views)
     assert unbox(model.box)[0].tolist() == [1] * 4 and torch.equal(model(views), ordinary(views))
+
+
+def test_a_counter_that_the_model_holds_advances_once_a_step():
+    def forward(x, net):
+        model.seen["batches"] += 1
+        return net(x)
+
+    model, views, triplets = batch(lambda: Apply(forward, mlp()))
+    model.seen = Counter(batches=5)
+    assert oc.svm_backward(model, views, triplets, 0.15).products > 1
+    assert model.seen == Counter(batches=6)
+
+
+def test_embeddings_from_before_the_call_get_an_error_that_says_why_when_nothing_can_serve():
+    model = nn.Linear(999, 999)
+    z = model(torch.randn(128, 999))
+    with pytest.raises(ValueError, match="fast step cannot serve.*no forward-mode derivative"):
+        oc.svm_loss(model, None, oc.sample_triplets(64), 0.15, forward=lambda *_: z)
+
+
+def test_apples_gpu_is_refused_with_the_advice_to_use_the_cpu(monkeypatch):
+    model, views, triplets = batch(mlp)
+    monkeypatch.setattr(torch.Tensor, "is_mps", True)
+    with pytest.raises(ValueError, match="mps.*CPU"):
+        oc.svm_loss(model, views, triplets, 0.15)
+    with pytest.raises(ValueError, match="mps.*CPU"):
+        oc.contrastive_loss("dcl", model(views), triplets)
 
 
 def test_attention_inside_a_checkpoint_gives_the_step_without_one():
@@ -278,7 +309,7 @@ def test_the_exact_path_serves_a_model_with_randomness_of_its_own():
     random = np.random.default_rng(0)  # in a closure, where no replay can rewind it
     noisy = Apply(lambda x, net: net(x * torch.tensor(random.normal(size=x.shape))), mlp())
     with pytest.warns(UserWarning, match="does not agree"):
-        assert oc.svm_backward(*batch(lambda: noisy), 0.15).solver == "cvxopt"
+        assert oc.svm_backward(*batch(lambda: noisy), 0.15).solver == EXACT
 
 
 @pytest.mark.parametrize("options", [{"C": 0.01}, {"tol": 0}, {"scale": float("nan")}])

@@ -10,13 +10,13 @@ from toys import ROOT
 # The claim's first words: what the module has, the slip, a proof, and that proof's arguments.
 SLIPS = {
     "Table 1": (
-        "(t.f / t.tau - _log_add(t.eps, t.log_sum)).exp()",
+        "(t.f / t.tau - log_total).exp()",
         "(t.f / t.tau - t.log_sum).exp()",  # ε is dropped
         "1_table1:table1_alpha_follows_from_phi_and_psi infonce",
     ),
     "f = 0": (
-        "C, (K, f) = min(float(C), 1.0),",
-        "C, (K, f) = 1.0,",  # the cap is dropped
+        "C = min(float(C), 1.0)",
+        "C = 1.0",  # the cap is dropped
         "2_dual:eqs_2_and_3_f_zero_gives_scholkopfs_one_class_svm",
     ),
     "Eqs. 6–8": (
@@ -35,8 +35,8 @@ SLIPS = {
         "3_lemma1:lemma1_both_bounds_hold_once_the_second_is_corrected",
     ),
     "Eq. 13": (
-        "f = triplet_values(model(views), triplets)\n        return",
-        "f = triplet_values(model.eval()(views), triplets)\n        return",  # views are uncoupled
+        "triplet_values(twin(views), triplets)",
+        "triplet_values(twin.eval()(views), triplets)",  # views are uncoupled
         "4_kernel:eq13_matches_finite_differences",
     ),
     "Lemma 2": (
@@ -45,8 +45,8 @@ SLIPS = {
         "5_lemma2:lemma2_the_remainder_stays_bounded_when_the_squared_rates_converge",
     ),
     "A contrastive loss": (
-        "lambda t: (t.f / t.tau - t.log_sum).exp()",
-        "lambda t: (-t.f / t.tau - t.log_sum).exp()",
+        "alpha = (t.f / t.tau - t.log_sum).exp()",
+        "alpha = (-t.f / t.tau - t.log_sum).exp()",
         "7_family:entropy_in_place_of_the_ridge_has_dcl_as_its_maximum",
     ),
     "‖Δ − Δ*‖²": (

@@ -77,7 +77,7 @@ def test_the_readmes_lines_and_the_rules_first_run_work(capsys, monkeypatch):
     rule, first_run = docs_code("docs/your-rule.md")
     Path("my_rule.py").write_text(rule), monkeypatch.syspath_prepend(".")
     exec(first_run.replace("quick=True", f"**{TINY}"), scope)
-    assert scope["result"]["code"]["rule"].startswith("weights ")
+    assert scope["result"]["code"] == {"rule": "weights"}
 
 
 def test_lightning_takes_the_plain_loops_steps_and_its_validation_figure_rises(scope, monkeypatch):

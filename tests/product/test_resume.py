@@ -1,30 +1,35 @@
 """No interruption, full disk or damaged file loses a run, and no run overwrites another."""
 
+import errno
 import json
 import os
-import runpy
 import shutil
 import signal
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
-from toys import ROOT, TINY, flags, put
+from toys import ROOT, TINY, flags
 
 import ocsvm_contrastive as oc
 
 DCL = TINY | {"method": "dcl", "out": "run"}
 
 
-def interrupt(config, at=6):
-    def press_ctrl_c(step):
+def interrupt(config, at=6, by=signal.SIGINT):
+    def send(step):
         if step.number == at:
-            raise KeyboardInterrupt
+            signal.raise_signal(by)
 
-    with pytest.raises(KeyboardInterrupt):
-        oc.run(config, after_step=press_ctrl_c)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            oc.run(config, after_step=send)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def contents(folder):
@@ -39,15 +44,96 @@ def assert_same_run(*folders):
     assert [e["loss"] for e in a["history"]] == [e["loss"] for e in b["history"]]
 
 
-@pytest.mark.parametrize("method", ["svm", "dcl"])
-def test_an_interrupted_run_ends_bit_for_bit_where_an_unbroken_one_does(method):
+@pytest.mark.parametrize("by", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("method, at", [("svm", 6), ("dcl", 1), ("dcl", 4), ("dcl", 8)])
+def test_an_interrupted_run_ends_bit_for_bit_where_an_unbroken_one_does(method, at, by):
     config, steps = oc.Config(**DCL | {"method": method}), []
     oc.run(oc.Config(**DCL | {"method": method, "out": "whole"}))
-    interrupt(config)
-    assert torch.load("run/checkpoint.pt", weights_only=True)["format_version"] == 1
-    oc.run(config, after_step=lambda step: steps.append(step.number))
-    assert steps == [5, 6, 7, 8]
+    interrupt(config, at, by)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    result = oc.run(config, after_step=lambda step: steps.append(step.number))
+    assert steps == list(range(at + 1, 9)) and len(result["stretches"]) == 1
     assert_same_run("run", "whole")
+
+
+def test_the_papers_probe_carries_on_bit_for_bit_from_within_an_epoch(monkeypatch):
+    settings = DCL | {"probe": "augmented", "holdout": 0.25}
+    whole = oc.run(oc.Config(**settings | {"out": "whole"}))
+    batches, cropped = [], oc._Frozen.cropped
+
+    def stop_at_every_third(self, index):
+        batches.append(len(index))
+        if len(batches) % 3 == 0:
+            signal.raise_signal(signal.SIGTERM)
+        return cropped(self, index)
+
+    monkeypatch.setattr(oc._Frozen, "cropped", stop_at_every_third)
+    for _ in range(6):
+        with pytest.raises(oc.Interrupted):
+            oc.run(oc.Config(**settings))
+    fits = torch.load("run/checkpoint.pt")["probes"]
+    assert {name: fit["steps"] for name, fit in fits.items()} == {"test": 8, "validation": 4}
+    result = oc.run(oc.Config(**settings))
+    assert [result[key] for key in oc.SCORES] == [whole[key] for key in oc.SCORES]
+
+
+def test_a_run_saves_by_the_clock_and_not_by_the_epoch(monkeypatch):
+    now, saves, save = [0.0], [], oc._save
+
+    def note(path, content):
+        if path.name == "checkpoint.pt":
+            saves.append(4 * len(content["history"]) + len(content["logs"]))
+        save(path, content)
+
+    monkeypatch.setattr(oc.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(oc, "_save", note)
+    oc.run(oc.Config(**DCL), after_step=lambda step: now.__setitem__(0, 101.0 * step.number))
+    assert saves == [3, 6, 8]
+
+
+def test_a_signal_after_the_last_step_keeps_the_result_and_still_ends_the_program(monkeypatch):
+    monkeypatch.setattr(oc, "knn_accuracy", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(oc.Interrupted):
+        oc.run(oc.Config(**DCL))
+    assert Path("run/result.json").exists()
+
+
+def test_the_result_says_what_made_each_stretch(monkeypatch):
+    interrupt(oc.Config(**DCL), at=3)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 77)
+    first, second = oc.run(oc.Config(**DCL))["stretches"]
+    assert (first["from_step"], second["from_step"], second["hardware"]["threads"]) == (0, 3, 77)
+    assert first["precision"] == "float32" and first["versions"]["torch"] == torch.__version__
+    assert torch.cpu.get_capabilities()["cpu_name"] in first["hardware"]["device"]
+    blob = subprocess.check_output(["git", "hash-object", ROOT / "ocsvm_contrastive.py"], text=True)
+    assert first["code"] == blob[:12]
+
+
+def test_a_failing_disk_is_not_blamed_on_the_checkpoint(monkeypatch):
+    def fail(file):
+        raise OSError(errno.EIO, "Input/output error")
+
+    interrupt(oc.Config(**DCL))
+    monkeypatch.setattr(zipfile, "_EndRecData", fail)  # zipfile calls that a bad zip
+    with pytest.raises(SystemExit, match="Input/output error.*checkpoint.pt"):
+        oc.main(flags(**DCL))
+
+
+@pytest.mark.filterwarnings("ignore:flock")
+def test_without_flock_a_lock_left_on_another_host_is_named_and_not_awaited_for_ever(monkeypatch):
+    def no_flock(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", no_flock)
+    monkeypatch.setattr(oc, "STALE_AFTER", 0.1)
+    interrupt(oc.Config(**DCL))
+    Path("run/.lock").write_text("12345\nanother-host\n")
+    with pytest.raises(ValueError, match="remove 'run/.lock'"):
+        oc.run(oc.Config(**DCL))
+    with pytest.raises(ValueError, match="remove"), oc.locked(Path("run/.lock"), wait=float("inf")):
+        pass
+    Path("run/.lock").unlink()
+    assert len(oc.run(oc.Config(**DCL))["history"]) == 2
 
 
 def test_a_kill_in_the_middle_of_a_save_is_survived():
@@ -56,6 +142,7 @@ def fsync(fd):
     if os.path.exists("run/checkpoint.pt"):
         os.ftruncate(fd, 100), os.kill(os.getpid(), 9)
 os.fsync = fsync
+oc.SAVE_EVERY = 0
 oc.main()"""
     killed = subprocess.run([sys.executable, "-c", script, *flags(**DCL)])
     assert killed.returncode == -signal.SIGKILL
@@ -78,7 +165,7 @@ def test_other_settings_or_images_are_refused_and_overwrite_nothing(finished, mo
     with pytest.raises(ValueError, match="other settings.*seed was 0.*--out"):
         oc.run(oc.Config(**DCL, seed=1))
     monkeypatch.setattr(oc, "load_dataset", lambda config: oc.shapes(16, 2048, 1023))
-    with pytest.raises(ValueError, match="other images"):
+    with pytest.raises(ValueError, match="images was"):
         oc.run(oc.Config(**DCL))
     assert contents("run") == before
 
@@ -123,7 +210,7 @@ def test_a_checkpoint_of_format_1_still_opens_and_resumes():
     Path("run/checkpoint.pt").write_bytes((ROOT / "tests/product/format-1.checkpoint").read_bytes())
     assert oc.load_encoder("run/checkpoint.pt")(torch.rand(2, 3, 16, 16)).shape == (2, 128)
     first = torch.load("run/checkpoint.pt")["history"][0]
-    history = oc.run(oc.Config(**DCL | {"width": 1}))["history"]
+    history = oc.run(oc.Config(**DCL | {"width": 1}, resume=True))["history"]
     assert len(history) == 2 and history[0] == first
 
 
@@ -131,7 +218,7 @@ def test_a_second_run_on_one_folder_is_refused():
     refusals = []
 
     def start_another(step):
-        if step.number in (1, 5):  # before the first checkpoint, and after it
+        if step.number in (1, 5):
             with pytest.raises(ValueError, match="another run is using.*--out") as refusal:
                 oc.run(oc.Config(**DCL))
             refusals.append(refusal)
@@ -149,7 +236,7 @@ def fixed(epochs, out="run"):
 def test_a_longer_run_ends_where_an_unbroken_one_does_and_sets_the_shorter_ones_files_aside():
     oc.run(fixed(1))
     before = contents("run")
-    interrupt(fixed(3), at=10)
+    interrupt(fixed(3), at=8)
     assert contents("run/epochs-1") == {k: before[k] for k in ("encoder.pt", "result.json")}
     assert not Path("run/result.json").exists()
     oc.run(fixed(2, "two"))
@@ -164,7 +251,7 @@ def test_a_longer_run_ends_where_an_unbroken_one_does_and_sets_the_shorter_ones_
     [
         (oc.Config(**DCL), oc.Config(**DCL | {"epochs": 3}), None, "2 epochs.*cosine"),
         (fixed(2), fixed(1), None, "trained for longer"),
-        (fixed(2), fixed(3), 6, "after_step steered"),
+        (fixed(2), fixed(3), 6, "after_step ended early"),
     ],
 )
 def test_a_run_that_cannot_be_continued_says_why(first, second, stop, reason):
@@ -192,82 +279,23 @@ def test_every_stored_tensor_is_moved_to_the_cpu():
 
 
 STORED = {"method": "dcl", "width": 1, "size": 8, "batch_size": 4, "probe_epochs": 1}
-STORED |= {"probe": "cached", "device": "cpu"}
+STORED |= {"probe": "cached", "device": "cpu", "resume": True}
 
 
 def test_a_format_1_run_on_a_users_images_opens_and_continues():
     shutil.unpack_archive(ROOT / "tests/product/format-1.zip")
     stored = json.loads(Path("finished/result.json").read_text())
-    assert oc.run(oc.Config(**STORED, data="photos", out="finished", epochs=1)) == stored
+    settings = STORED | {"data": "photos", "out": "finished", "epochs": 1}
+    with pytest.raises(ValueError, match="other code.*--resume"):
+        oc.run(oc.Config(**settings | {"resume": False}))
+    assert oc.run(oc.Config(**settings)).items() >= stored.items()
     longer = oc.run(oc.Config(**STORED, data="photos", out="finished", epochs=2))
     assert len(longer["history"]) == 2 and longer["history"][0] == stored["history"][0]
+    assert [stretch["code"] for stretch in longer["stretches"]] == [None, oc.CODE]
 
 
 def test_a_format_1_run_on_misread_images_opens_and_says_why_it_cannot_resume():
     shutil.unpack_archive(ROOT / "tests/product/format-1.zip")
     assert oc.load_encoder("of-misread")(torch.rand(2, 3, 8, 8)).shape == (2, 128)
-    with pytest.raises(ValueError, match="other images"):
+    with pytest.raises(ValueError, match="images was"):
         oc.run(oc.Config(**STORED, data="misread", out="of-misread", epochs=1))
-
-
-def nudge(step):
-    step.encoder.head[2].bias.data += 1
-
-
-@pytest.mark.parametrize("hook", [lambda step: True, nudge])
-def test_a_run_that_a_hook_steered_is_not_returned_as_the_plain_one(hook):
-    oc.run(oc.Config(**DCL), after_step=hook)
-    with pytest.raises(ValueError, match="after_step steered.*--out"):
-        oc.run(oc.Config(**DCL))
-
-
-def test_a_hook_is_used_or_refused_and_never_skipped():
-    config, calls = oc.Config(**DCL | {"out": None}), []
-    plain = oc.run(config, after_step=lambda step: None)
-    assert oc.run(config) == plain  # a hook that only looked made no other run
-    with pytest.raises(ValueError, match="no steps left for after_step"):
-        oc.run(config, after_step=print)
-
-    def more(encoder, views):
-        return calls.append(1) or torch.ones(len(views), 1, 128)
-
-    assert oc.run(config, add_negatives=more)["history"] != plain["history"] and len(calls) == 8
-    with pytest.raises(ValueError, match="other code made.*add_negatives was None"):
-        oc.run(oc.Config(**DCL | {"out": config.folder}), add_negatives=more)
-
-
-def test_the_module_knows_its_released_source():
-    assert oc.provenance() == {}, f"to release this edit, set _RELEASED to {oc._SOURCE}"
-
-
-def test_an_edited_module_trains_again_or_names_the_edit():
-    def copy_of_the_module(old, new):
-        source = (ROOT / "ocsvm_contrastive.py").read_text("utf-8")
-        assert old in source
-        Path("copy.py").write_bytes(source.replace(old, new).encode())
-        return runpy.run_path("copy.py")
-
-    settings = DCL | {"out": None}
-    first, _ = oc.run(oc.Config(**settings)), oc.run(oc.Config(**DCL))
-    resaved = copy_of_the_module("\n", "\r\n")
-    assert resaved["run"](resaved["Config"](**settings)) == first
-    edited = copy_of_the_module("(t.f / t.tau - t.log_sum).exp()", "(t.f - t.log_sum).exp()")
-    again = edited["run"](edited["Config"](**settings))
-    assert again["history"][0]["loss"] != first["history"][0]["loss"]
-    with pytest.raises(ValueError, match="edit of the module"):
-        edited["run"](edited["Config"](**DCL))
-    with pytest.raises(ValueError, match="edit of the module"):
-        oc.run(oc.Config(**again["config"]))
-
-
-@pytest.mark.parametrize(
-    "change, says", [("rename", "classes was.*'b'.*'c'"), ("add", "train': 8")]
-)
-def test_changed_photos_are_refused_with_what_changed(change, says):
-    for i in range(10):
-        put(f"d/{'ab'[i % 2]}/{i}.png")
-    config = oc.Config(**DCL | {"data": "d", "fraction": 1, "out": None})
-    oc.run(config)
-    os.rename("d/b", "d/c") if change == "rename" else put("d/a/new.png")
-    with pytest.raises(ValueError, match=f"other images.*{says}"):
-        oc.run(config)

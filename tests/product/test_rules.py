@@ -1,7 +1,6 @@
-"""A user's own rule for α trains as ours do, and owns its result."""
+"""A user's own rule for α trains as ours do."""
 
 import math
-from functools import partial
 
 import pytest
 import torch
@@ -52,36 +51,6 @@ def test_a_rule_that_is_one_of_ours_gives_our_run():
         oc.Config(**TINY, method="none"), rule=lambda f, *_: torch.ones_like(f) / len(f)
     )
     assert losses(theirs) == losses(ours) and theirs["accuracy"] == ours["accuracy"]
-
-
-def test_a_run_with_one_rule_is_never_returned_for_another(capsys):
-    first = oc.run(CONFIG, rule=soft)
-    assert first["code"]["rule"].startswith("soft ") and oc.run(CONFIG, rule=soft) == first
-    assert capsys.readouterr().err.count("epoch 1/1") == 1
-    assert losses(oc.run(CONFIG, rule=partial(soft, tau=1))) != losses(first)
-    for other in (None, partial(soft, tau=1)):
-        with pytest.raises(ValueError, match="rule was soft"):
-            oc.run(oc.Config(**first["config"]), rule=other)
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "def rule(f, t, K): return f * {}",
-        "TAU = {}\ndef rule(f, t, K): return [f * TAU for _ in [0]][0]",
-        "def helper(f): return f * {}\ndef rule(f, t, K): return helper(f)",
-        "rule = (lambda tau: lambda f, t, K: f * tau)({})",
-        "import torch\nS = dict(tau=torch.tensor({}))\ndef rule(f, t, K): return f * S['tau']",
-        "class R:\n def __call__(self, f, t, K): return f * self.tau\nrule = R(); rule.tau = {}",
-        "class R:\n def __call__(self, f, t, K): return f * {}\nrule = R()",
-    ],
-)
-def test_rules_of_one_name_are_told_apart_by_their_code_and_values(source):
-    def made(tau):
-        exec(source.format(tau), scope := {"__name__": "notebook"})
-        return oc.provenance(rule=scope["rule"])
-
-    assert made(0.1) == made(0.1) != made(0.2)
 
 
 @pytest.mark.parametrize(

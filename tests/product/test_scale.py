@@ -4,22 +4,11 @@ import tracemalloc
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from toys import flat_grad, relative_error, true_step
 
 import ocsvm_contrastive as oc
-from studies.benchmarks.step import Traffic
-
-
-class TF32(TorchDispatchMode):
-    """Rounds the inputs of each convolution to 10 bits, as a GPU does."""
-
-    INPUTS = {torch.ops.aten.convolution.default: 2, torch.ops.aten.convolution_backward.default: 3}
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        count = self.INPUTS.get(func, 0)
-        rounded = [((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(x.dtype) for x in args[:count]]
-        return func(*rounded, *args[count:], **kwargs or {})
+from studies.benchmarks.counts import Traffic, per_product
+from studies.benchmarks.rounding import TF32
 
 
 @pytest.mark.parametrize("rounding", [TF32, lambda: torch.autocast("cpu", torch.bfloat16)])
@@ -56,6 +45,23 @@ def test_few_triplets_of_a_huge_batch_are_drawn_without_listing_them_all():
     assert not torch.equal(oc.sample_triplets(B, 4000)[:, 0], a)
     torch.manual_seed(0)
     assert torch.equal(oc.sample_triplets(B, 4000)[:, 0], a)
+
+
+def test_a_product_takes_under_500_operations_and_waits_twice():
+    config = oc.Config(width=2, batch_size=8)
+    found = per_product(
+        oc.Encoder(config), torch.rand(16, 3, 8, 8), oc.sample_triplets(8, 20), config
+    )
+    assert 300 < found["operations"] <= 500 and found["reads"] == 2
+
+
+def test_few_triplets_of_many_labels_are_drawn_without_listing_them_all():
+    labels = torch.arange(20_000) % 10  # which have 7 × 10¹¹ triplets
+    anchor, positive, negative = oc.label_triplets(labels, 500)
+    assert (labels[anchor] == labels[positive]).all() and (anchor != positive).all()
+    assert (labels[anchor] != labels[negative]).all() and len(anchor) == 500
+    for column in (anchor, positive, negative):
+        assert column.double().mean() == pytest.approx(10_000, rel=0.1)
 
 
 def test_a_small_batch_keeps_the_draws_that_stored_runs_were_made_with():

@@ -3,18 +3,17 @@
 import dataclasses
 import sys
 
-import cvxopt.solvers
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from toys import lp_gap, problems, seeds, solvers
+from toys import SOLVERS, lp_gap, needs, problems, seeds, solvers
 
 import ocsvm_contrastive as oc
 
 DIAGONAL, ANSWER = np.diag([1.0, 2, 4]), [4 / 7, 2 / 7, 1 / 7]
-each_solver = pytest.mark.parametrize("solver", ["cvxopt", "scipy"])
+each_solver = pytest.mark.parametrize("solver", SOLVERS)
 
 
 @each_solver
@@ -95,13 +94,14 @@ def test_scipy_takes_over_when_cvxopt_fails(fault, monkeypatch):
         x = {"unknown": ANSWER, "wrong": [0.0, 0, 1], "nan": [np.nan] * 3}[fault]
         return {"status": "unknown" if fault == "unknown" else "optimal", "x": x}
 
-    monkeypatch.setattr(cvxopt.solvers, "qp", qp)
+    monkeypatch.setattr(needs("cvxopt.solvers"), "qp", qp)
     monkeypatch.setattr(oc, "_polish", lambda alpha, *_: alpha)  # it could mend so small a problem
     if fault == "missing":
         monkeypatch.setitem(sys.modules, "cvxopt", None)
     solution = oc.solve_dual(DIAGONAL, np.zeros(3), 1)
     assert solution.solver == "scipy" and solution.alpha.tolist() == pytest.approx(ANSWER)
-    with pytest.raises(ValueError, match="no certified solution.*cvxopt"):
+    cause = "cannot import cvxopt" if fault == "missing" else "no certified solution.*cvxopt"
+    with pytest.raises(ValueError, match=cause):
         oc.solve_dual(DIAGONAL, np.zeros(3), 1, "cvxopt")
 
 
@@ -109,11 +109,34 @@ def test_the_solution_is_frozen_float64_and_leaves_its_inputs_alone():
     K, f = torch.eye(3, requires_grad=True), np.array([0.1, 0.2, 0.3])
     solution = oc.solve_dual(K, f, 1)
     assert solution.alpha.dtype == solution.f.dtype == torch.float64
-    assert solution.f.tolist() == f.tolist() == [0.1, 0.2, 0.3] and not cvxopt.solvers.options
+    assert solution.f.tolist() == f.tolist() == [0.1, 0.2, 0.3]
     with pytest.raises(dataclasses.FrozenInstanceError):
         solution.rho = 0
     with pytest.raises(ValueError, match="unknown solver"):
         oc.solve_dual(K, f, 1, "osqp")
+
+
+def test_cvxopts_own_options_are_left_alone():
+    oc.solve_dual(DIAGONAL, np.zeros(3), 1)
+    assert not needs("cvxopt.solvers").options
+
+
+@given(problems(), st.sampled_from([0, 0.01]))
+def test_the_models_dual_is_solved_to_its_goal_by_one_way_or_the_other(problem, ridge):
+    G, f, C = problem
+    K = G @ G.T + 1e-3 * np.eye(len(f))
+    dual = oc._Dual(f, np.zeros(len(f)), C, 1, ridge)
+    alpha = oc._solve_model(dual, lambda v: v @ K, dual.feasible.project(0 * f), 1e-6)
+    assert alpha.min() >= 0 and alpha.max() <= C and alpha.sum() == pytest.approx(1, abs=1e-12)
+    assert lp_gap(K + ridge * len(f) * np.eye(len(f)), f, C, alpha) < (1e-2 if ridge else 2e-6)
+
+
+def test_the_active_set_solves_a_dual_of_100_unknowns_exactly():
+    random = np.random.default_rng(0)
+    G, f = random.normal(size=(100, 300)), 10 * random.normal(size=100)
+    dual = oc._Dual(f, np.zeros(100), 0.03, 1, 0)
+    alpha = oc._active_set(dual, G @ G.T, np.full(100, 0.01))
+    assert lp_gap(G @ G.T, f, 0.03, alpha) < 1e-9 and 0 in alpha.round(12) and 0.03 in alpha
 
 
 @given(seeds, st.integers(1, 300), st.floats(1, 50), st.integers(-9, 9))

@@ -6,12 +6,22 @@ import json
 import math
 import os
 import re
+import warnings
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from toys import TINY, batch, convnet, dense_dual, flat_grad, loop_of_backwards, relative_error
+from toys import (
+    EXACT,
+    TINY,
+    batch,
+    convnet,
+    dense_dual,
+    flat_grad,
+    loop_of_backwards,
+    relative_error,
+)
 
 import ocsvm_contrastive as oc
 
@@ -20,6 +30,8 @@ def test_the_defaults_are_the_papers_protocol():
     paper = {"method": "svm", "dataset": "cifar10", "triplets": 100, "fraction": 0.25, "epochs": 50}
     paper |= {"batch_size": 64, "C": 0.15, "tau": 0.07, "lr": 0.0075, "schedule": "fixed"}
     paper |= {"momentum": 0.9, "weight_decay": 1e-4, "width": 64, "probe": "augmented"}
+    small = oc.Config(small=True, dataset="stl10")
+    assert (small.width, small.stem_stride, small.size, small.tol) == (16, 2, 32, 0.3)
     assert paper.items() <= oc.Config().settings.items()
     infonce = oc.Config(method="infonce")
     assert (infonce.n, infonce.lr, infonce.schedule, infonce.eps) == (16128, 0.5, "cosine", 1)
@@ -88,7 +100,7 @@ def test_training_on_shapes_beats_the_untrained_encoder():
 
 @pytest.mark.parametrize(
     "options, solver",
-    [({}, "matrix-free"), ({"method": "anchor-svm"}, "matrix-free"), ({"exact": True}, "cvxopt")],
+    [({}, "matrix-free"), ({"method": "anchor-svm"}, "matrix-free"), ({"exact": True}, EXACT)],
 )
 def test_an_svm_run_reports_its_solver_and_gap(options, solver, capsys):
     config = oc.Config(**TINY | options | {"epochs": 1})
@@ -120,6 +132,44 @@ def test_bfloat16_changes_the_run_slightly():
     assert half != full and half == pytest.approx(full, rel=0.05)
 
 
+def test_a_precision_that_cannot_reach_tol_gets_one_message_with_what_it_reaches():
+    with warnings.catch_warnings(record=True, action="always") as shown:
+        result = oc.run(oc.Config(**TINY, bfloat16=True, tol=0.001))
+    (message,) = (str(w.message) for w in shown if "stopped short" in str(w.message))
+    worst = result["history"][0]["error_bound"]
+    assert 0.001 < float(re.search(r"reached ([\d.]+)", message)[1]) <= 1.05 * worst
+
+
+def test_a_loop_of_the_users_is_warned_once_too():
+    model, views, triplets = batch(convnet, n=30)
+    oc.svm_loss(model, views, triplets, 0.15)
+    with warnings.catch_warnings(record=True, action="default") as shown:
+        for _ in range(3):
+            with torch.autocast("cpu"):
+                oc.svm_loss(model.float(), views.float(), triplets, 0.15, tol=1e-4)
+    assert sum("stopped short" in str(w.message) for w in shown) == 1
+
+
+def test_after_step_is_shown_the_figures_whose_means_are_the_epochs():
+    logs = []
+    config = oc.Config(**TINY | {"epochs": 1})
+    (epoch,) = oc.run(config, after_step=lambda step: logs.append(step.log))["history"]
+    for key in ("loss", "lr", "dimensions", "step_norm", "capped", "support_vectors"):
+        assert np.mean([log[key] for log in json.loads(json.dumps(logs))]) == pytest.approx(
+            epoch[key]
+        )
+
+
+def test_an_svms_log_has_its_steps_length_and_the_count_at_the_cap():
+    model, views, triplets = batch(convnet)
+    z = copy.deepcopy(model)(views).detach()
+    alpha, log = oc.train_step(model, views, triplets, oc.Config(batch_size=4, triplets=10))
+    variances = torch.linalg.eigvalsh(z.T.cov())
+    assert log["step_norm"] == pytest.approx(float(flat_grad(model).norm()))
+    assert log["capped"] == (alpha > 0.149999).sum() > 0
+    assert log["dimensions"] == pytest.approx(variances.sum() ** 2 / variances.square().sum())
+
+
 def test_a_collapse_is_reported(capsys):
     def flatten(step):
         step.encoder.head[2].weight.data.zero_()
@@ -129,7 +179,9 @@ def test_a_collapse_is_reported(capsys):
 
 
 @pytest.mark.parametrize("method", ["svm", "dcl"])
-def test_divergence_is_reported_and_keeps_the_last_good_checkpoint(method):
+def test_divergence_is_reported_and_keeps_the_last_good_checkpoint(method, monkeypatch):
+    monkeypatch.setattr(oc, "SAVE_EVERY", 0)
+
     def poison(step):
         if step.number == 5:
             step.encoder.head[2].weight.data.fill_(math.nan)
@@ -153,12 +205,10 @@ def test_held_out_images_are_neither_pretrained_on_nor_fitted(monkeypatch):
         sorted([*pretrain.tolist(), *held_out.tolist()]) == [*range(1000)] and len(held_out) == 100
     )
     assert torch.equal(oc.subsets(1000, oc.Config(seed=5, holdout=0.1))[0], pretrain[:250])
-    sizes, probe = [], oc.linear_probe
-    monkeypatch.setattr(
-        oc, "linear_probe", lambda *a: sizes.append((len(a[1]), len(a[2]))) or probe(*a)
-    )
+    sizes, probe = [], oc._cached_probe
+    monkeypatch.setattr(oc, "_cached_probe", lambda *a: sizes.append(len(a[1])) or probe(*a))
     result = oc.run(oc.Config(**TINY, method="none", holdout=0.25))
-    assert sizes == [(2048, 1024), (1536, 512), (2048, 1024)]
+    assert sizes == [2048, 1536]
     assert result["validation_accuracy"] == pytest.approx(result["accuracy"], abs=8)
 
 

@@ -1,7 +1,6 @@
 """Eqs. 2–3 and 6–8, Eq. 12, and the invariances of the dual."""
 
 import algebra as s
-import cvxopt
 import numpy as np
 import pytest
 import sympy as sp
@@ -9,7 +8,7 @@ from algebra import is_zero, near, value
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from sklearn.svm import OneClassSVM
-from toys import primal_value, problems, seeds, solvers
+from toys import needs, primal_value, problems, seeds, solvers
 
 import ocsvm_contrastive as oc
 
@@ -25,6 +24,7 @@ def solve_primal(G, f, C):
     q = np.array([0.0] * p + [C] * n + [-1.0])
     A = np.block([[-G, -np.eye(n), np.ones((n, 1))], [0 * G, -np.eye(n), np.zeros((n, 1))]])
     options = {"show_progress": False, "abstol": 1e-10, "reltol": 1e-10, "feastol": 1e-9}
+    cvxopt = needs("cvxopt")
     data = map(cvxopt.matrix, (P, q, A, np.append(-f, np.zeros(n))))
     answer = cvxopt.solvers.qp(*data, kktsolver="ldl", options=options)
     x = np.array(answer["x"]).ravel()

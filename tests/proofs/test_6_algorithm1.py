@@ -57,8 +57,8 @@ def test_run_matches_a_plain_algorithm_1_step_for_step(solver, float64):
         assert relative_error(found - start, plain - start) < 1e-4
 
 
-def test_the_probe_matches_sgd_with_a_rate_that_falls_tenfold_at_60_and_80_percent(monkeypatch):
-    x, labels, made = torch.randn(700, 6), torch.randint(3, [700]), []
+def test_the_probe_matches_sgd_with_a_rate_that_falls_tenfold_at_60_and_80_percent():
+    x, labels = torch.randn(700, 6), torch.randint(3, [700])
     torch.manual_seed(1)
     linear = torch.nn.Linear(6, 3)
     optimiser = torch.optim.SGD(linear.parameters(), 10, momentum=0.9)
@@ -69,10 +69,7 @@ def test_the_probe_matches_sgd_with_a_rate_that_falls_tenfold_at_60_and_80_perce
             F.cross_entropy(linear(0.1 * x[index]), labels[index]).backward()
             optimiser.step()
         schedule.step()
-    monkeypatch.setattr(
-        torch.nn, "Linear", lambda *a, **k: made.append(type(linear)(*a)) or made[0]
-    )
     torch.manual_seed(1)
-    predicted = oc.linear_probe(lambda index: 0.1 * x[index], labels, x, 10, 50)
-    assert relative_error(made[0].weight.data, linear.weight.data) < 1e-5
-    assert torch.equal(predicted, linear(x).argmax(1))
+    ours = oc.linear_probe(lambda index: 0.1 * x[index], labels, 6, 10, 50)
+    assert relative_error(ours.weight.data, linear.weight.data) < 1e-5
+    assert torch.equal(ours(x).argmax(1), linear(x).argmax(1))

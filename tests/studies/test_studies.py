@@ -14,7 +14,7 @@ from toys import ROOT, TINY, flags, needs, put
 
 import ocsvm_contrastive as oc
 from studies import docs, records
-from studies.benchmarks import agreement, loading, step
+from studies.benchmarks import agreement, loading, rounding, scale, speed, step
 from studies.companions import biases, drift, overlap
 from studies.paper import fewshot, quick
 
@@ -57,16 +57,40 @@ def test_every_result_names_its_settings_hardware_and_commit(path):
 
 def test_the_benchmarks_ways_all_compute_the_same_step(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))  # lets its processes start from one import
-    arguments = "--width 2 --stem-stride 2 --batch-size 4 --triplets 10 --rivals loop batched"
+    arguments = "--width 2 --stem-stride 2 --batch-size 8 --triplets 70 --rivals loop batched"
     step.main(
         [*arguments.split(), "--train-steps=2", "--own-steps=2", "--seconds=0", "--device=cpu"]
     )
     found = records.grouped(records.read(Path("runs/bench.jsonl")), "way")
-    assert [r["error"] < 1e-3 for r in found["batched"]] == [True, True]
-    assert [r["error"] <= r["bound"] <= 0.1 for r in found["fast"]] == [True, True]
-    assert [r["error"] <= 0.11 and 0 < r["solver_share"] < 1 for r in found["anchor-svm"]] == [
-        True
-    ] * 2
+    (batched,), (fast,), (ours,) = (found[way] for way in ("batched", "fast", "anchor-svm"))
+    assert batched["error"] < 1e-3 and ours["error"] <= 0.11
+    assert fast["error"] <= fast["bound"] <= 0.1 and fast["operations"] > 0 < fast["solver_ms"]
+
+
+def test_the_speed_benchmark_pairs_each_step_with_the_papers_on_the_same_weights():
+    arguments = (
+        "--quick --width 2 --train-steps 2 --steps 2 --paired 2 --triplets 30 all --tol 0.05"
+    )
+    speed.main([*arguments.split(), "--batch-size=9", "--models", "encoder", "mlp", "--device=cpu"])
+    found = records.read(Path("runs/benchmarks/speed.jsonl"))
+    assert [line["config"]["interface"] for line in found] == ["run"] * 2 + ["svm_loss"] * 2
+    for some, everything in (found[:2], found[2:]):
+        assert len(some["seconds"]) == len(some["exact_seconds"]) == 2
+        assert 0 < max(some["error"]) <= 0.05 and "exact_seconds" not in everything
+
+
+def test_rounding_moves_the_step_and_bfloat16_moves_it_most():
+    rounding.main(["--quick", "--width=4"])
+    (line,) = records.read(Path("runs/benchmarks/rounding.jsonl"))
+    assert 0 < line["tf32"] < line["bfloat16"] < 1
+
+
+def test_the_scale_benchmark_measures_every_feature(monkeypatch):
+    monkeypatch.setattr(scale, "apart", lambda function, *arguments: function(*arguments))
+    scale.main(["1"])
+    assert all(
+        feature in Path("runs/benchmarks/scale.md").read_text() for feature in scale.FEATURES
+    )
 
 
 def test_the_loading_benchmark_writes_its_table(monkeypatch):
@@ -98,11 +122,7 @@ def test_reproduce_installs_only_for_a_command_that_lacks_something(command, ins
     run = ["bash", "elsewhere/reproduce.sh", command, "--help"]
     Path("ocsvm_contrastive.py").write_text("raise SystemExit('the wrong copy')")
     done = subprocess.run(run, env=environment, capture_output=True, text=True)
-    assert (
-        ("install cvxopt hypothesis scikit-learn" in done.stderr)
-        == installs
-        == bool(done.returncode)
-    )
+    assert ("install hypothesis scikit-learn" in done.stderr) == installs == bool(done.returncode)
 
 
 def test_quick_compares_the_papers_methods_on_equal_triplets_in_an_aligned_table(capsys):
@@ -111,6 +131,29 @@ def test_quick_compares_the_papers_methods_on_equal_triplets_in_an_aligned_table
     rows = [" ".join(line.split()[:2]) for line in lines[2:6]]
     assert rows == ["infonce 40", "dcl 40", "svm 40", "sparsemax all"]
     assert len({*map(len, lines[:6])}) == 1 and "reproduce.sh" in lines[-1]
+
+
+@pytest.mark.parametrize(
+    "study, flag", [(quick, "--steps=-5"), (step, "--train-steps=-1"), (biases, "--sources=0")]
+)
+def test_a_count_that_is_too_low_is_refused(study, flag):
+    with pytest.raises(ValueError, match=f"{flag.partition('=')[0]}: is -?\\d, but must"):
+        study.main([flag])
+    assert not os.listdir()
+
+
+def test_a_clone_with_windows_line_ends_prints_the_table_to_a_pipe_that_lacks_greek():
+    shutil.copytree(ROOT / "studies", "origin/studies", ignore=shutil.ignore_patterns("results"))
+    for name in ("reproduce.sh", "ocsvm_contrastive.py", ".gitattributes"):
+        shutil.copy(ROOT / name, "origin")
+    git = ["git", "-c", "core.autocrlf=true", "-C", "origin"]
+    for command in ("init -q", "add .", "checkout-index -a --prefix=../clone/"):
+        subprocess.run([*git, *command.split()], check=True, capture_output=True)
+    assert b"\r\n" in Path("clone/ocsvm_contrastive.py").read_bytes()
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252", "PATH": path}
+    command = ["bash", "clone/reproduce.sh", "quick", "--steps=1"]
+    assert b"sparsemax" in subprocess.check_output(command, env=environment)
 
 
 def test_in_the_shipped_quick_runs_each_method_learns_and_is_steady():
@@ -145,6 +188,10 @@ def test_fewshot_tunes_on_held_out_images_and_pairs_its_draws(monkeypatch):
         ] and f"| 2 | {method} |" in text.read_text()
     monkeypatch.setattr(fewshot, "train", lambda *_: pytest.fail("trained again"))
     fewshot.main(arguments.split())
+    monkeypatch.setattr(oc, "CODE", "edited")
+    with pytest.raises(ValueError, match="other code.*--resume"):
+        fewshot.main(arguments.split())
+    fewshot.main([*arguments.split(), "--resume"])
     with pytest.raises(ValueError, match="'0' has 8 training images.*--shots"):
         fewshot.main([*arguments.split(), "--shots", "16"])
 
@@ -152,7 +199,7 @@ def test_fewshot_tunes_on_held_out_images_and_pairs_its_draws(monkeypatch):
 def test_no_study_imports_another_or_a_private_name_of_the_module():
     paths = [p for p in ROOT.glob("studies/*/*.py") if p.stem != "__main__"]
     studies = {p.stem for p in paths if "def main(" in p.read_text("utf-8")}
-    for path in [*paths, ROOT / "studies/grid.py"]:
+    for path in [*paths, ROOT / "studies/grid.py", ROOT / "studies/cells.py"]:
         assert not re.search(r"\boc\._", source := path.read_text("utf-8")), path
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("studies"):
