@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from toys import (
     EXACT,
     Unit,
+    against_cvxopt,
     batch,
     convnet,
     dense_dual,
@@ -208,6 +209,7 @@ def test_a_jacobian_too_large_for_memory_is_refused():
         )
 
 
+@against_cvxopt
 @settings(max_examples=25)
 @given(
     networks,

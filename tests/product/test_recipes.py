@@ -74,10 +74,12 @@ def test_the_readmes_lines_and_the_rules_first_run_work(capsys, monkeypatch):
     scope = {"torch": torch, "model": model, "images": images}
     exec(docs_code("README.md")[0], scope | {"augment": lambda x: x + torch.randn_like(x)})
     assert flat_grad(model).any()
-    rule, first_run = docs_code("docs/your-rule.md")
+    rule, first_run, one_step = docs_code("docs/your-rule.md")
     Path("my_rule.py").write_text(rule), monkeypatch.syspath_prepend(".")
     exec(first_run.replace("quick=True", f"**{TINY}"), scope)
     assert scope["result"]["code"] == {"rule": "weights"}
+    exec(one_step, scope)
+    assert scope["svm"].alpha.shape == scope["infonce"].shape == (20,)
 
 
 def test_lightning_takes_the_plain_loops_steps_and_its_validation_figure_rises(scope, monkeypatch):

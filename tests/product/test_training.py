@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from toys import (
     EXACT,
     TINY,
+    against_cvxopt,
     batch,
     convnet,
     dense_dual,
@@ -41,6 +42,7 @@ def test_the_defaults_are_the_papers_protocol():
     assert len({oc.Config(method=m, seed=s).folder for m in oc.METHODS for s in (0, 1)}) == 30
 
 
+@against_cvxopt
 @pytest.mark.parametrize("method", [m for m in oc.METHODS if m != "none"])
 def test_each_method_steps_along_its_own_alpha_at_its_own_scale(method):
     model, views, triplets = batch(convnet)

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toys import (
     Unit,
+    against_cvxopt,
     batch,
     dense_dual,
     flat_grad,
@@ -124,6 +125,7 @@ def test_the_certificate_of_eq7_is_the_primal_less_the_dual(problem, seed, dista
     assert found.gap == pytest.approx(primal_value(G, f, C, alpha @ G, found.rho) - dual, abs=1e-9)
 
 
+@against_cvxopt
 @given(members(), etas, st.just(0) | ridges, seeds, st.sampled_from([1, 0.1, 1e-3]))
 def test_the_certificate_bounds_the_error_of_any_feasible_alpha(member, eta, ridge, seed, distance):
     G, f, anchors, C = member
