@@ -3482,8 +3482,9 @@ def _tangent(x: Tensor | None) -> Tensor | None:
 # These put the solver and the products together: for `run`, and for a training loop of the user's.
 
 # The triplets and bytes up to which the paper's way is taken unasked. Few triplets need nearly as
-# many passes either way. In a tiny network, a product's fixed cost is that of many backward passes.
-EXACT_UP_TO = [(24, 2**30), (64, 2**21)]
+# many passes either way, unless their gradients are large and JJᵀ is itself costly. In a tiny
+# network, a product's fixed cost is that of many backward passes.
+EXACT_UP_TO = [(24, 2**28), (64, 2**21)]
 LOOSE_TOL = 0.25  # from here on a step needs about half the products, and rough ones will do
 
 
