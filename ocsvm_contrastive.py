@@ -905,7 +905,8 @@ class Config:
     def departures(self) -> dict[str, Any]:
         """The paper's value of each setting in which this run departs from it."""
         dataset = "stl10" if self.dataset == "stl10" else "cifar10"
-        method = "svm" if self.method in SVMS else self.method
+        nearest = {"anchor-svm": "svm", "hardest": "svm", "uniform": "svm", "sparsemax": "dcl"}
+        method = nearest.get(self.method, self.method)
         paper = Config(method=method, dataset=dataset).settings
         # The paper varies the triplets itself. Its SVM is exact, and ours departs by its `tol`.
         for name in ("dataset", "triplets", "seed", "exact", "tol"):

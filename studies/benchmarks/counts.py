@@ -54,7 +54,7 @@ def solver_milliseconds(f: Tensor, triplets: Tensor, K: Any, config: oc.Config) 
 def per_product(
     encoder: oc.Encoder, views: Tensor, triplets: Tensor, config: oc.Config
 ) -> dict[str, float]:
-    """A product's operations and waits, and the milliseconds that the solver adds to it."""
+    """A product's operations and reads, and the milliseconds that the solver adds to it."""
     found: dict[str, float] = {}
 
     def count(f: Tensor, triplets: Tensor, K: oc.Kernel) -> Tensor:

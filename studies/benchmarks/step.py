@@ -196,7 +196,7 @@ def host_table(found: list[Record]) -> str:
             lines.append(
                 [*problem, record["operations"], record["reads"], f"{record['solver_ms']:.2f}"]
             )
-    return report.table(["Width", "Triplets", "Operations", "Waits", "Solver, ms"], lines)
+    return report.table(["Width", "Triplets", "Operations", "Reads", "Solver, ms"], lines)
 
 
 def parts(found: list[Record]) -> report.Parts:

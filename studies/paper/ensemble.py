@@ -95,7 +95,9 @@ def likeness_table(runs: list[Record]) -> str:
             line.append(pair(cosines, shares))
         lines.append(line)
     runs_of = [f"Along {NAMES[method]}'s run" for method in by_method]
-    return report.table(["Cosine, share of Eq. 6", "Untrained", *runs_of], lines)
+    table = report.table(["Cosine, share of Eq. 6", "Untrained", *runs_of], lines)
+    counts = [f"{len(seeds)} of {NAMES[method]}" for method, seeds in by_method.items()]
+    return f"{table}\n\nMeans over the seeds: {', '.join(counts)}."
 
 
 def errors_table(found: list[Record]) -> str:

@@ -104,6 +104,8 @@ def curves(rows: Rows) -> str:
             points = [report.spread(curve[epoch]) if epoch in curve else "" for epoch in epochs]
             spreads = [seed["spread"][-1] for seed in rows[row] if seed["spread"]]
             lines.append([*row, len(rows[row]), *points, report.spread(spreads, 2)])
+    if not lines:
+        return "No run has reached a point of its curve yet."
     header = ["Method", "Triplets", "Seeds", *(f"Epoch {epoch}" for epoch in epochs), "Last spread"]
     return report.table(header, lines)
 

@@ -47,7 +47,7 @@ def test_few_triplets_of_a_huge_batch_are_drawn_without_listing_them_all():
     assert torch.equal(oc.sample_triplets(B, 4000)[:, 0], a)
 
 
-def test_a_product_takes_under_500_operations_and_waits_twice():
+def test_a_product_takes_under_500_operations_and_two_reads():
     config = oc.Config(width=2, batch_size=8)
     found = per_product(
         oc.Encoder(config), torch.rand(16, 3, 8, 8), oc.sample_triplets(8, 20), config
