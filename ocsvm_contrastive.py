@@ -1878,8 +1878,10 @@ def shapes(size: int, train: int = 2048, test: int = 1024) -> Images:
         shift_u, shift_v = generator.uniform(0, 1, size=2)
         light = generator.uniform(0.1, 0.5)
         # (u, v) is each pixel's distance from the centre of its tile.
-        u = np.abs((tiles * (x * np.cos(angle) - y * np.sin(angle)) + shift_u) % 1 - 0.5)
-        v = np.abs((tiles * (x * np.sin(angle) + y * np.cos(angle)) + shift_v) % 1 - 0.5)
+        across = x * np.cos(angle) - y * np.sin(angle)
+        down = x * np.sin(angle) + y * np.cos(angle)
+        u = np.abs((tiles * across + shift_u) % 1 - 0.5)
+        v = np.abs((tiles * down + shift_v) % 1 - 0.5)
         depth = {  # how far a pixel lies inside the shape
             "disc": 0.3 - np.hypot(u, v),
             "cross": 0.1 - np.abs(u - v),
@@ -2299,6 +2301,7 @@ def run(
     stored = _reusable_run(config, description, has_hook)
     if stored and _finished(stored, description):
         _say(f"this run has finished already, in {str(config.folder)!r}")
+        stored["config"]["out"] = config.out  # the folder may have moved
         return stored
 
     with locked(config.folder / ".lock"), _isolated(device):
@@ -2312,18 +2315,28 @@ def run(
             training = _Pretraining(encoder, images.train, config, checkpoint, after_step, hooks)
             if rule or config.method != "none":
                 training.finish()
-            description |= {key: checkpoint.state[key] for key in ("steered", "stretches")}
-            _save(config.folder / "encoder.pt", description | {"encoder": encoder.state_dict()})
-            scores = _score(encoder, images, config, checkpoint)
-            result = description | scores | environment(device)
-            result |= {
-                "seconds": checkpoint.train_seconds + checkpoint.state["probe_seconds"],
-                "train_seconds": checkpoint.train_seconds,
-                "stopped_early": checkpoint.state["stopped"],
-                "history": checkpoint.state["history"],
-            }
-            _save(config.folder / "result.json", result)
-        return _load(config.folder / "result.json")
+            return _conclude(encoder, images, config, description, checkpoint)
+
+
+def _conclude(
+    encoder: Encoder, images: Images, config: Config, description: Stored, checkpoint: _Checkpoint
+) -> Stored:
+    """Write the trained encoder, score it, and write the result."""
+    state = checkpoint.state
+    description = description | {"steered": state["steered"], "stretches": state["stretches"]}
+    _save(config.folder / "encoder.pt", description | {"encoder": encoder.state_dict()})
+    scores = _score(encoder, images, config, checkpoint)
+    result = {
+        **description,
+        **scores,
+        **environment(images.train.device),
+        "seconds": checkpoint.train_seconds + state["probe_seconds"],
+        "train_seconds": checkpoint.train_seconds,
+        "stopped_early": state["stopped"],
+        "history": state["history"],
+    }
+    _save(config.folder / "result.json", result)
+    return _load(config.folder / "result.json")
 
 
 def _describe(config: Config, images: Images, hooks: dict[str, Any]) -> Stored:
@@ -2643,7 +2656,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser = Parser("Pretrain a ResNet-18 with the SVM step or a loss, then probe it.")
         config = Config(**vars(parser.parse_args(argv)))
         result = run(config)
-        _say(f"results and encoder are in {config.out or result['config']['out']!r}")
+        _say(f"results and encoder are in {result['config']['out']!r}")
         shown = [f"{key} {result[key]:.2f}%" for key in SCORES if result.get(key) is not None]
         print("  ".join([*shown, f"{result['seconds']:.0f} s"]))
 
@@ -2714,7 +2727,8 @@ class _Feasible:
         t = high
         if near is not None:
             support = near > 0
-            t = ((self.total - self.sums(v * support)) / self.sums(support)).clip(0, C)
+            shortfall = self.total - self.sums(v * support)
+            t = (shortfall / self.sums(support)).clip(0, C)
         for _ in range(100):  # Newton's method on t, or bisection where that leaves the bracket
             alpha = (v + self.for_each_triplet(t)).clip(0, C)
             excess = self.sums(alpha) - self.total
@@ -2894,12 +2908,11 @@ def _solve_roughly(
             checks += 1
             solution = dual.certify(alpha, true_product, "matrix-free")
             if _is_within(tol, solution, dual.eta):
-                return replace(
-                    solution, products=len(known.S) + checks, rough_products=len(known.S)
-                )
-    solution = _solve_matrix_free(dual, K, M, tol)  # they were too rough, so start again
-    products = len(known.S) + checks + solution.products
-    return replace(solution, products=products, rough_products=len(known.S))
+                break
+    else:  # they were too rough, so start again
+        solution = _solve_matrix_free(dual, K, M, tol)
+    rough = len(known.S)
+    return replace(solution, products=rough + checks + solution.products, rough_products=rough)
 
 
 def _is_within(tol: float, solution: DualSolution, eta: float) -> bool:
@@ -2984,7 +2997,8 @@ def _active_set(dual: _Dual, K: Array, alpha: Array) -> Array:
         system = np.ones((len(free) + 1, len(free) + 1))
         system[:-1, :-1] = P[free][:, free]
         system[-1, -1] = 0
-        answer = np.linalg.solve(system, np.append((f - P @ alpha)[free], 1 - alpha.sum()))
+        wanted = np.append((f - P @ alpha)[free], 1 - alpha.sum())
+        answer = np.linalg.solve(system, wanted)
         alpha[free] = answer[:-1]
         level = answer[-1]
         trial = alpha + step * (f - P @ alpha - level)
@@ -3236,7 +3250,8 @@ class _FastKernel(Kernel):
         Kv = unit * f_dot.double()
 
         # A model that draws from NumPy's global generator, say, replays as another function.
-        same_output = (z - first.z.detach()).double().norm() <= rounding * z.double().norm()
+        drift = (z - first.z.detach()).double().norm()
+        same_output = drift <= rounding * z.double().norm()
         # And v·Kv must equal ‖Jᵀv‖², or the replay had another derivative.
         mismatch = ((v * Kv).sum() - norm**2).abs()
         size = unit * z_gradient.double().norm() * z_dot.double().norm()

@@ -186,15 +186,13 @@ def parts(found: list[Record]) -> report.Parts:
     for interface, lines in records.grouped(found, "interface").items():
         page[interface] = table(lines)
     at_100 = records.where(found, interface="run", triplets="100")
-    ratios = [
-        "{:.1f} at {model} with a `tol` of {tol}".format(speed_up(line), **line["config"])
-        for line in at_100
-    ]
+    ratios = []
+    for line in sorted(at_100, key=speed_up, reverse=True):
+        problem = "{model} with a `tol` of {tol}".format(**line["config"])
+        ratios.append(f"- **{speed_up(line):.1f} times as fast** at {problem}")
     if ratios:
-        page["headline"] = (
-            "Along a run at 100 triplets, the default step is this many times as fast as the "
-            f"paper's way: {'; '.join(ratios)}."
-        )
+        lead = "Along a run at 100 triplets, beside the paper's way, the fast step is:"
+        page["headline"] = "\n".join([lead, "", *ratios])
     return page
 
 

@@ -59,7 +59,8 @@ def spurious(x: Tensor) -> Representation:
 
 def score(h: Representation, x: Tensor, labels: Tensor) -> tuple[float, float]:
     """SimCLR's loss on all triplets of batches of 512, and the probe's accuracy."""
-    losses = [common.simclr(h(augment(b.repeat(2, 1))), TAU) for b in x[:10240].split(512)]
+    batches = (augment(batch.repeat(2, 1)) for batch in x[:10240].split(512))
+    losses = [common.simclr(h(views), TAU) for views in batches]
     with torch.no_grad():
         z = h(x)
     return float(torch.stack(losses).detach().mean()), common.probe(z, labels)

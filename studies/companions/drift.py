@@ -148,7 +148,8 @@ def measure(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     steps = 2 if args.tiny else 256
     images = oc.load_dataset(common.small(args, real=True)).train
     torch.manual_seed(seed)
-    views = oc.augment(images[torch.randperm(len(images))[:1000].repeat(2)], 8).flatten(1)
+    chosen = torch.randperm(len(images))[:1000]
+    views = oc.augment(images[chosen.repeat(2)], 8).flatten(1)
     x = F.normalize(views - views.mean(0))
     return {
         "widths": widths,
@@ -173,10 +174,11 @@ def parts(found: list[Record]) -> report.Parts:
         axes.set(xscale="log", yscale="log", xlabel="steps", ylabel="drift", title=name)
     panels[0].legend(title="a line for each seed")
     header = [f"Drift after {found[0]['steps']} steps", "Paper", *(f"M = {M}" for M in widths)]
-    kernel = [
-        [t, *(report.spread((r["resnet"][t][k] for r in found), 2) for k in row)]
-        for t, row in found[0]["resnet"].items()
-    ]
+    kernel = []
+    for steps, measures in found[0]["resnet"].items():
+        seeds = [record["resnet"][steps] for record in found]
+        cells = [report.spread((seed[name] for seed in seeds), 2) for name in measures]
+        kernel.append([steps, *cells])
     ratio = report.spread((r["pca"] for r in found), 4)
     return {
         "claims": report.table([*header, "Exponent of M", "Exponent of t, widest"], rows)

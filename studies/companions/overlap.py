@@ -45,7 +45,11 @@ def graph(x: Tensor, labels: Tensor, radii: list[float]) -> list[tuple[int, floa
     classes = [x[labels == label].numpy() for label in (0, 1)]
     merges = np.concatenate([linkage(points, "single", "chebyshev")[:, 2] for points in classes])
     across = cdist(*classes, "chebyshev")
-    return [(2 + int((merges >= 2 * r).sum()), float((across < 2 * r).mean())) for r in radii]
+    found = []
+    for r in radii:
+        components = 2 + int((merges >= 2 * r).sum())
+        found.append((components, float((across < 2 * r).mean())))
+    return found
 
 
 def sphere_accuracies(x: Tensor, labels: Tensor, r: float, width: int, at: Any) -> list[float]:
@@ -55,7 +59,9 @@ def sphere_accuracies(x: Tensor, labels: Tensor, r: float, width: int, at: Any) 
     test, test_labels = caps(1000)
 
     def loss() -> Tensor:
-        views = x[torch.randperm(len(x))[:256].repeat(2)] + r * (2 * torch.rand(512, 3) - 1)
+        batch = torch.randperm(len(x))[:256]
+        noise = r * (2 * torch.rand(512, 3) - 1)
+        views = x[batch.repeat(2)] + noise
         return common.simclr(F.normalize(model(views)), 0.1)
 
     def accuracy() -> float:
@@ -133,7 +139,10 @@ def theory(args: argparse.Namespace, seed: int) -> dict[str, Any]:
 
 def theory_parts(found: list[Record]) -> report.Parts:
     first = found[0]
-    rows = [[k, report.spread((r["scattered"][k] for r in found), 2)] for k in first["scattered"]]
+    rows = []
+    for name in first["scattered"]:
+        seeds = [record["scattered"][name] for record in found]
+        rows.append([name, report.spread(seeds, 2)])
     slopes = [report.exponent(first["negatives"], first[gap]) for gap in ("gap", "anchor_gap")]
     return {
         "uniform": report.table(["Uniform features, labelled", "Ours"], rows),

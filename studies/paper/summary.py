@@ -64,8 +64,10 @@ def claims(found: list[Record]) -> str:
     ]
     rows = []
     for i, (claim, figure, form) in enumerate(wording):
-        cells = [" and ".join(form.format(side[i]) for side in pair) for pair in (theirs, ours)]
-        rows.append([claim, figure, *cells, _verdict([x[i] for x in theirs], [x[i] for x in ours])])
+        their_pair = [figures[i] for figures in theirs]
+        our_pair = [figures[i] for figures in ours]
+        cells = [" and ".join(map(form.format, pair)) for pair in (their_pair, our_pair)]
+        rows.append([claim, figure, *cells, _verdict(their_pair, our_pair)])
     return report.table(header, rows)
 
 
@@ -83,7 +85,10 @@ def _deciding_figures(table: dict[str, list[float]]) -> list[float]:
     svm = table["svm"][:5]
     better_loss = list(map(max, table["infonce"], table["dcl"]))
     leads = [ours - theirs for ours, theirs in zip(svm, better_loss, strict=False)]
-    return [sum(lead > 0 for lead in leads), leads[-1], svm[-1] - svm[0], better_loss[-1] - svm[-1]]
+    counts_led = sum(lead > 0 for lead in leads)
+    gain = svm[-1] - svm[0]
+    lead_of_all_triplets = better_loss[-1] - svm[-1]
+    return [counts_led, leads[-1], gain, lead_of_all_triplets]
 
 
 def _verdict(theirs: list[float], ours: list[float]) -> str:
