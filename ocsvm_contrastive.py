@@ -1158,6 +1158,10 @@ class _Pass:
     def kernel(self, f: Tensor, triplets: Tensor) -> Kernel:
         return Kernel(self.model, f)
 
+    def backward(self, f: Tensor, alpha: Tensor) -> None:
+        """Eq. 8: add Σ α_i ∇f_i to `.grad`."""
+        f.backward(alpha)
+
 
 _new_pass: Callable[..., _Pass] = _Pass  # Seam
 
@@ -1277,8 +1281,7 @@ def train_step(
         negatives = autocast(add_negatives)(encoder, views)
         f, triplets = _with_negatives(f, triplets, z, negatives.detach())
     alpha = rule(f.detach(), triplets, forward.kernel(f, triplets))
-    del forward  # so that the backward pass can free each layer's activations
-    f.backward(alpha)
+    forward.backward(f, alpha)
 
     f = f.detach()
     figures = {
@@ -2903,7 +2906,7 @@ def _solve_roughly(
         model = known.model()
         corrected = dual.with_offset(K_alpha - model(alpha))
         alpha = _solve_model(corrected, model, alpha, 0.03 * estimate.gap)
-        if _is_within(1.2 * tol, estimate, dual.eta):  # then the new α is likely to be within tol
+        if _is_within(1.3 * tol, estimate, dual.eta):  # then the new α is likely to be within tol
             true_product = K(alpha)
             checks += 1
             solution = dual.certify(alpha, true_product, "matrix-free")
@@ -3049,12 +3052,11 @@ def _output_kernel(z: Tensor, rows: NDArray[np.int64]) -> Operator:
     used, renumbered = np.unique(rows, return_inverse=True)
     x = _to_host(z.detach()[torch.from_numpy(used).to(z.device)], "z")
     rows = renumbered.reshape(-1, 3)
-    on_sphere = np.allclose((x * x).sum(1), 1, atol=0.02)  # unit vectors move only along it
     floor = 1e-3 * x.var(0).sum() or 1.0
     if len(rows) > DENSE_UP_TO and len(x) ** 2 <= 32 * len(rows):  # many triplets for their views
-        by_pairs = _guess_by_pairs(x, rows, on_sphere)
+        by_pairs = _guess_by_pairs(x, rows)
         return lambda v: by_pairs(v) + floor * v
-    A = _output_jacobian(x, rows, on_sphere)
+    A = _output_jacobian(x, rows)
     A_T = A.T
     if len(rows) > DENSE_UP_TO:
         return lambda v: A @ (A_T @ v) + floor * v
@@ -3062,24 +3064,35 @@ def _output_kernel(z: Tensor, rows: NDArray[np.int64]) -> Operator:
     return lambda v: v @ M
 
 
-def _output_jacobian(x: Array, rows: NDArray[np.int64], on_sphere: bool) -> Any:
+def _on_sphere(x: Array) -> bool:
+    """Whether the embeddings have unit length, and so can move only at right angles to it."""
+    return np.allclose((x * x).sum(1), 1, atol=0.02)
+
+
+def _output_gradients(x: Array, rows: NDArray[np.int64]) -> Array:
+    """∂f/∂z for the three views of each triplet, [n, 3, d]."""
+    # It is z⁻ − z⁺ for the anchor, z⁺ − z for the positive, and z − z⁻ for the negative.
+    gradients = x[rows[:, [2, 1, 0]]] - x[rows[:, [1, 0, 2]]]
+    if _on_sphere(x):
+        gradients -= (gradients * x[rows]).sum(2, keepdims=True) * x[rows]
+    return gradients
+
+
+def _output_jacobian(x: Array, rows: NDArray[np.int64]) -> Any:
     """∂f/∂z, as a sparse matrix [n, m × d]."""
-    # ∂f/∂z is z⁻ − z⁺ for the anchor, z⁺ − z for the positive, and z − z⁻ for the negative.
-    blocks = x[rows[:, [2, 1, 0]]] - x[rows[:, [1, 0, 2]]]  # [n, 3, d]
-    if on_sphere:
-        blocks -= (blocks * x[rows]).sum(2, keepdims=True) * x[rows]
     row_starts = np.arange(0, rows.size + 1, 3)
-    entries = blocks.reshape(rows.size, 1, -1)
+    entries = _output_gradients(x, rows).reshape(rows.size, 1, -1)
     return scipy.sparse.bsr_array((entries, rows.ravel(), row_starts), (len(rows), x.size))
 
 
-def _guess_by_pairs(x: Array, rows: NDArray[np.int64], on_sphere: bool) -> Operator:
+def _guess_by_pairs(x: Array, rows: NDArray[np.int64]) -> Operator:
     """Products with the guess by way of all pairs of views, whose cost ignores the triplets."""
     m, d = x.shape
     anchor, positive, negative = rows.T
     positive_pairs = anchor * m + positive
     negative_pairs = anchor * m + negative
     gram = x @ x.T
+    on_sphere = _on_sphere(x)
 
     def product(v: Array) -> Array:
         # v·f = ¼ Σ W_ij ‖z_i − z_j‖², whose gradient is ż = (diag(W1) − W) z.
@@ -3110,6 +3123,16 @@ class _NoForwardMode(ValueError):
     """The model cannot give products with K, so its per-triplet gradients are needed."""
 
 
+@dataclass(frozen=True)
+class _KnownStep:
+    """Jᵀv, as a length and a direction, which has a tensor for each weight."""
+
+    v: Tensor
+    weights: list[Tensor]
+    length: Tensor
+    direction: Sequence[Tensor]
+
+
 class _ReplayablePass(_Pass):
     """The one forward pass that counts, which can be run again from all that it started with.
 
@@ -3125,6 +3148,7 @@ class _ReplayablePass(_Pass):
         self.host_random = torch.get_rng_state()
         self.gpu_random = [torch.cuda.get_rng_state(gpu) for gpu in self.gpus]
         self.record = _Recorder()
+        self.last_step: _KnownStep | None = None
         if not stateless:
             self.before = _State(model, may_change=lambda tensor: True)
             self.views = _copied(views)  # the model may write to its input
@@ -3136,6 +3160,16 @@ class _ReplayablePass(_Pass):
 
     def kernel(self, f: Tensor, triplets: Tensor) -> "_FastKernel":
         return _FastKernel(self, f, triplets)
+
+    def backward(self, f: Tensor, alpha: Tensor) -> None:
+        """If the last product was with α, its first half has found the step already."""
+        self.record.convolutions.clear()  # so that the pass can free each layer's activations
+        known = self.last_step
+        if known and torch.equal(known.v, alpha):
+            torch._foreach_mul_(known.direction, known.length)
+            torch.autograd.backward(known.weights, known.direction)
+        else:
+            super().backward(f, alpha)
 
     @cached_property
     def before(self) -> "_State":
@@ -3223,7 +3257,9 @@ class _FastKernel(Kernel):
     def rough(self, v: Tensor) -> Tensor:
         """Kv to within a percent or so, with the convolutions of both its passes in bfloat16."""
         with _Bfloat16Convolutions():
-            return self(v, rounding=0.02)
+            Kv = self(v, rounding=0.02)
+        self.first.last_step = None  # the step itself must not be rough
+        return Kv
 
     @property
     def rough_is_quicker(self) -> bool:
@@ -3231,15 +3267,17 @@ class _FastKernel(Kernel):
         features = torch.cpu.get_capabilities()
         if not (features.get("avx512_bf16") or features.get("amx_bf16")):
             return False
-        outputs = [y for _, y, _ in self.first.record.convolutions]
-        in_float32 = all(y.is_cpu and y.dtype == torch.float32 for y in outputs)
+        layers = self.first.record.convolutions
+        in_float32 = all(layer.y.is_cpu and layer.y.dtype == torch.float32 for layer in layers)
         # The casts cost more than they save unless an output is the sum of many terms.
-        size = sum(y.numel() for y in outputs)
-        return in_float32 and self.first.record.multiplications > ROUGH_FROM * size
+        outputs = sum(layer.y.numel() for layer in layers)
+        multiplications = sum(layer.multiplications for layer in layers)
+        return in_float32 and multiplications > ROUGH_FROM * outputs
 
     def product(self, v: Tensor, rounding: float) -> Tensor:
         """Kv in float64, once the replay is shown to be true to within `rounding`."""
         first = self.first
+        first.last_step = None
         with first.after.on_loan():
             z_gradient, *step = _gradients(self.f, [first.z, *self.weights], v)  # Jᵀv
         norm = torch.nn.utils.get_total_norm(step).double()
@@ -3258,6 +3296,7 @@ class _FastKernel(Kernel):
         same_derivative = size.isfinite() & (mismatch <= rounding * size)
         if not (same_output & same_derivative):
             raise _NoForwardMode("a second forward pass does not agree with the first")
+        first.last_step = _KnownStep(v.clone(), self.weights, unit, tangents)
         return Kv
 
 
@@ -3413,13 +3452,22 @@ def _inside_checkpoint() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+@dataclass(frozen=True)
+class _Convolution:
+    """One of a first pass. Autograd mostly keeps its input and output anyway."""
+
+    x: Tensor
+    y: Tensor
+    versions: tuple[int, int]  # of those two, which show whether they are overwritten later
+    multiplications: int
+    node: Any  # in the autograd graph, if it is in one
+
+
 class _Recorder(_Watcher):
     """Notes what replays will need to know about the first pass."""
 
     def __init__(self) -> None:
-        # Each convolution's input and output, which autograd mostly keeps anyway.
-        self.convolutions: list[tuple[Tensor, Tensor, tuple[int, int]]] = []
-        self.multiplications = 0  # in those convolutions
+        self.convolutions: list[_Convolution] = []
         self.temporary_ids: set[int] = set()  # born in the pass, so no optimiser trains them
         self.rounding = 1e-5  # how far a true replay may differ, at the precisions seen
 
@@ -3436,8 +3484,14 @@ class _Recorder(_Watcher):
 
     def convolution(self, x: Tensor, w: Tensor, b: Tensor | None, *shape: Any) -> Tensor:
         y = F.conv2d(x, w, b, *shape)
-        self.convolutions.append((x.detach(), y.detach(), (x._version, y._version)))
-        self.multiplications += y.numel() * w.numel() // len(w)
+        layer = _Convolution(
+            x=x.detach(),
+            y=y.detach(),
+            versions=(x._version, y._version),
+            multiplications=y.numel() * w.numel() // len(w),
+            node=y.grad_fn,
+        )
+        self.convolutions.append(layer)
         return y
 
 
@@ -3449,16 +3503,16 @@ class _Replayer(_Watcher):
 
     def convolution(self, x: Tensor, w: Tensor, b: Tensor | None, *shape: Any) -> Tensor:
         """Reuse the first pass's output, so that a replay takes two convolutions and not three."""
-        first_x, y, versions = next(self.recorded)
+        first = next(self.recorded)
         w_value, w_dot = forward_ad.unpack_dual(w)
-        overwritten = versions != (first_x._version, y._version)
+        overwritten = first.versions != (first.x._version, first.y._version)
         if w_dot is None or overwritten:
             return F.conv2d(x, w, b, *shape)
-        y_dot = F.conv2d(first_x, w_dot, _tangent(b), *shape)
+        y_dot = F.conv2d(first.x, w_dot, _tangent(b), *shape)
         x_dot = _tangent(x)
         if x_dot is not None:
             y_dot += F.conv2d(x_dot, w_value, None, *shape)
-        return forward_ad.make_dual(y, y_dot)
+        return forward_ad.make_dual(first.y, y_dot)
 
     def batch_norm(self, *args: Any, **options: Any) -> Tensor:
         """BatchNorm's Jacobian in x is symmetric, so its fused backward is its forward rule too."""
@@ -3493,6 +3547,103 @@ def _tangent(x: Tensor | None) -> Tensor | None:
     return None if x is None else forward_ad.unpack_dual(x).tangent
 
 
+# A better guess at K, for a convolutional network -------------------------------------------------
+#
+# The nearer the guess is to K, the fewer products a step needs. One late layer's share of K has
+# much the same shape as the whole. If BatchNorm is taken to keep the views apart, one backward pass
+# to that layer serves every view at once, and a few such passes give all the triplets' gradients.
+
+GUESS_PASSES = 3
+GUESS_DEPTH = (
+    0.3  # the share of the convolutions' arithmetic that each of those passes goes through
+)
+FEWEST_CHANNELS = 64  # with fewer, a layer's kernel is mostly noise
+MOST_CHANNELS = 256  # more would cost more than they save
+
+
+def _better_guess(K: _FastKernel, rows: NDArray[np.int64], M: Operator) -> Operator:
+    """A late layer's kernel plus some of M, where that repays its cost; or else M."""
+    z = K.first.z
+    few_for_each_view = len(rows) <= min(2 * len(z), DENSE_UP_TO)
+    if not (z.is_cpu and few_for_each_view):
+        return M
+    layer = _late_convolution(K.first)
+    if layer is None or layer.y.shape[:-3] != (len(z),):  # it must have an output for each view
+        return M
+    if min(layer.x.shape[1], layer.y.shape[1]) < FEWEST_CHANNELS:
+        return M
+
+    precision = _Bfloat16Convolutions() if K.rough_is_quicker else contextlib.nullcontext()
+    with K.first.after.on_loan(), torch.autocast("cpu", enabled=False), precision:
+        of_layer = _layer_kernel(layer, z, rows)
+    if not 0 < of_layer.trace() < math.inf:
+        return M
+    of_output = M(np.eye(len(rows)))
+    guess = of_layer / of_layer.trace() + 0.2 * of_output / of_output.trace()
+    return lambda v: v @ guess
+
+
+def _late_convolution(first: _ReplayablePass) -> _Convolution | None:
+    """The one that lies `GUESS_DEPTH` before the end."""
+    graph = set(_graph(first.z))
+    layers = [layer for layer in first.record.convolutions if layer.node in graph]
+    to_go = GUESS_DEPTH * sum(layer.multiplications for layer in layers)
+    for layer in reversed(layers):
+        if to_go <= 0:
+            return layer
+        to_go -= layer.multiplications
+    return None
+
+
+def _layer_kernel(layer: _Convolution, z: Tensor, rows: NDArray[np.int64]) -> Array:
+    """The K of a 1×1 convolution in this one's place, over some of its channels."""
+    x = layer.x[:, :MOST_CHANNELS].float()
+    x = F.adaptive_avg_pool2d(x, (layer.y.shape[2], layer.y.shape[3]))
+    x = x - x.mean((0, 2, 3), keepdim=True)  # BatchNorm would remove what the mean adds
+    views = torch.from_numpy(rows)
+
+    output = torch.autograd.graph.GradientEdge(layer.node, 0)
+    y_gradients = torch.zeros(())  # ∂f/∂y for each triplet's views, [n, 3, channels, height, width]
+    for directions, amounts in _directions(_to_host(z, "z"), rows):
+        with _ViewsApart():
+            (pulled_back,) = torch.autograd.grad(z, [output], directions.to(z), retain_graph=True)
+        pulled_back = pulled_back[:, :MOST_CHANNELS].float()
+        y_gradients = y_gradients + amounts[..., None, None, None] * pulled_back[views]
+    J = torch.einsum("tvohw,tvihw->toi", y_gradients, x[views]).flatten(1)
+    return (J @ J.T).double().numpy()
+
+
+def _directions(z: Array, rows: NDArray[np.int64]) -> Iterator[tuple[Tensor, Tensor]]:
+    """A direction for each view, [m, d], and how much of it each ∂f/∂z has, [n, 3]; a few times.
+
+    This is Gram–Schmidt on the ∂f/∂z of each view, longest first. Few views have many.
+    """
+    left = _output_gradients(z, rows).reshape(rows.size, -1)
+    views = rows.ravel()
+    for _ in range(GUESS_PASSES):
+        lengths = np.linalg.norm(left, axis=1)
+        by_length = np.argsort(-lengths)
+        used, first = np.unique(views[by_length], return_index=True)
+        longest = by_length[first]
+        directions = np.zeros_like(z)
+        directions[used] = left[longest] / lengths[longest, None].clip(min=1e-30)
+        amounts = (left * directions[views]).sum(1)
+        left = left - amounts[:, None] * directions[views]
+        yield torch.from_numpy(directions), torch.from_numpy(amounts).float().view(-1, 3)
+
+
+class _ViewsApart(TorchDispatchMode):
+    """Makes BatchNorm's backward pass hold the batch's statistics constant, as in eval mode."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.native_batch_norm_backward.default:
+            gradient, x, w, _, _, mean, inverse_std, training, _, wanted = args
+            if training:
+                variance = inverse_std.pow(-2)
+                return func(gradient, x, w, mean, variance, None, None, False, 0, wanted)
+        return func(*args, **kwargs or {})
+
+
 # The SVM step, as a rule and as a loss ------------------------------------------------------------
 #
 # These put the solver and the products together: for `run`, and for a training loop of the user's.
@@ -3512,6 +3663,8 @@ def _solve_svm(
     if not (exact or _exact_is_quicker(len(rows), K.weights, tol)):
         try:
             M = _output_kernel(K.first.z, rows)
+            if not dual.lam:
+                M = _better_guess(K, rows, M)
             # With a ridge there are too few products to repay the one that confirms rough ones.
             if K.rough_is_quicker and not dual.lam and tol >= LOOSE_TOL:
                 with contextlib.suppress(_NoForwardMode):  # bfloat16 alone may be at fault

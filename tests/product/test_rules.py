@@ -45,6 +45,32 @@ def test_a_rule_that_leaves_k_alone_costs_one_forward_pass_and_no_copy(monkeypat
     assert passes == [1]
 
 
+@pytest.mark.parametrize(
+    "last, passes",
+    [
+        (lambda K, v: K(v), 1),
+        (lambda K, v: (K(v), K(v.flip(0))), 3),
+        (lambda K, v: (K(v), v.neg_()), 2),
+        (lambda K, v: K.rough(v), 2),
+    ],
+)
+def test_a_last_product_with_alpha_spares_the_steps_own_backward_pass(last, passes):
+    model, views, triplets = batch(convnet)
+    model, views, v = model.float(), views.float(), torch.randn(10)
+    J, _ = loop_of_backwards(model, views, triplets)
+    for w in model.parameters():
+        w.grad = torch.ones_like(w)
+    seen = []
+
+    def rule(f, rows, K):
+        K.f.register_hook(seen.append)
+        last(K, v)
+        return v
+
+    oc.train_step(model, views, triplets, CONFIG, rule)
+    assert len(seen) == passes and relative_error(flat_grad(model) - 1, v @ J) < 1e-4
+
+
 def test_a_rule_that_is_one_of_ours_gives_our_run():
     ours = oc.run(oc.Config(**TINY, method="uniform"))
     theirs = oc.run(
