@@ -1573,18 +1573,18 @@ def _scores(
             held_out = torch.as_tensor(held_out, device=frozen.device)
             originals = _originals(images.train).to(frozen.device)
             rest = everything[~torch.isin(originals, originals[held_out])]  # nor any copy of them
-            logits = fitted(rest, "validation")(frozen.train[held_out])
-            scores["validation_accuracy"] = _percent(logits, images.train_labels[held_out])
-        scores["accuracy"] = _percent(classifier(frozen.test), images.test_labels)
+            predicted = fitted(rest, "validation")(frozen.train[held_out]).argmax(1)
+            scores["validation_accuracy"] = _percent(predicted, images.train_labels[held_out])
+        scores["accuracy"] = _percent(classifier(frozen.test).argmax(1), images.test_labels)
         scores["knn_accuracy"] = _knn_score(frozen)
         if probe == "augmented":
             cached = _cached_probe(frozen.train, images.train_labels)
-            scores["cached_accuracy"] = _percent(cached(frozen.test), images.test_labels)
+            scores["cached_accuracy"] = _percent(cached(frozen.test).argmax(1), images.test_labels)
     return scores
 
 
-def _percent(logits: Tensor, labels: Tensor) -> float:
-    return 100 * int((logits.argmax(1) == labels).sum()) / len(labels)
+def _percent(predicted: Tensor, labels: Tensor) -> float:
+    return 100 * int((predicted == labels).sum()) / len(labels)
 
 
 def _originals(images: Tensor) -> Tensor:
@@ -1692,7 +1692,7 @@ def _logistic_regression(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 def _knn_score(frozen: _Frozen) -> float:
     predicted = _knn(frozen.train, frozen.images.train_labels, frozen.test)
-    return 100 * int((predicted == frozen.images.test_labels).sum()) / len(predicted)
+    return _percent(predicted, frozen.images.test_labels)
 
 
 def _knn(train: Tensor, labels: Tensor, test: Tensor, k: int = 20) -> Tensor:
@@ -2154,6 +2154,16 @@ class Interrupted(KeyboardInterrupt):
     """A run was asked to stop, and has been saved."""
 
 
+def reached(run: Stored) -> dict[str, int]:
+    """How many steps of pretraining a stored run has taken, and how many of the paper's probe."""
+    in_whole_epochs = sum(entry["steps"] for entry in run["history"])
+    probes = run.get("probes", {}).values()
+    return {
+        "steps": in_whole_epochs + len(run.get("logs", [])),
+        "probe_steps": sum(probe.get("steps", 0) for probe in probes),
+    }
+
+
 class _Checkpoint:
     """All that a run has done. It is saved by the clock, and when the run is asked to stop."""
 
@@ -2178,7 +2188,7 @@ class _Checkpoint:
 
     @property
     def steps(self) -> int:
-        return sum(entry["steps"] for entry in self.state["history"]) + len(self.state["logs"])
+        return reached(self.state)["steps"]
 
     @property
     def train_seconds(self) -> float:
@@ -2190,7 +2200,7 @@ class _Checkpoint:
         stretches = self.state["stretches"]
         if stretches and maker.items() <= stretches[-1].items():
             return
-        probe_steps = sum(probe.get("steps", 0) for probe in self.state["probes"].values())
+        probe_steps = reached(self.state)["probe_steps"]
         stretches.append({"from_step": self.steps, "from_probe_step": probe_steps, **maker})
 
     def save(self) -> None:

@@ -194,7 +194,7 @@ class Grid:
                 config,
                 rule=cell.rule,
                 add_negatives=cell.hook,
-                after_step=partial(self.watch, cell, steps),
+                after_step=partial(self.watch, cell, self.name(cell), steps),
                 images=self.data,
                 deadline=self.deadline,
             )
@@ -216,28 +216,25 @@ class Grid:
             if cell.rule:  # unless the user's rule is what the others are for
                 raise
 
-    def watch(self, cell: Cell, steps_per_epoch: int, step: oc.Step) -> bool:
+    def watch(self, cell: Cell, name: str, steps_per_epoch: int, step: oc.Step) -> bool:
         """Record each epoch as it ends, and a point of the learning curve now and then."""
         epoch, within = divmod(step.number, steps_per_epoch)
         if within == 0 and epoch % EVERY == 0 and epoch < cell.config.epochs:
             accuracy = oc.knn_accuracy(step.encoder.features, self.data)
-            earlier = [point for point in self.record(cell)["curve"] if point["epoch"] < epoch]
+            earlier = [point for point in self.known[name]["curve"] if point["epoch"] < epoch]
             self.update(cell, curve=[*earlier, {"epoch": epoch, "knn_accuracy": accuracy}])
         # After a kill, the record may also be ahead of the checkpoint.
-        if len(step.history) != len(self.record(cell)["loss"]):
+        if len(step.history) != len(self.known[name]["loss"]):
             reached = {"steps": step.number, "probe_steps": 0}
             self.update(cell, **progress(step.history), reached=reached, stretches=step.stretches)
-        return cell.give_up and self.record(cell)["collapsed"]
+        return cell.give_up and self.known[name]["collapsed"]
 
     def note_interruption(self, cell: Cell) -> None:
         """Record how far the cell's checkpoint has come."""
         stored = oc.stored_run(self.folder(cell))
         if stored and "logs" in stored:
-            steps = sum(epoch["steps"] for epoch in stored["history"]) + len(stored["logs"])
-            probe_steps = sum(probe.get("steps", 0) for probe in stored["probes"].values())
             news = progress(stored["history"])
-            news["reached"] = {"steps": steps, "probe_steps": probe_steps}
-            self.update(cell, **news, stretches=stored["stretches"])
+            self.update(cell, **news, reached=oc.reached(stored), stretches=stored["stretches"])
 
     def finish(self, parts: Callable[[list[Record]], report.Parts]) -> None:
         """Write the report, and exit with an error if a cell has failed."""

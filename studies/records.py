@@ -29,12 +29,14 @@ def commit() -> str:
 
 
 def new(config: dict[str, Any], device: str = "cpu", **scores: Any) -> Record:
+    stretch = oc.stretch(torch.device(device), config.get("bfloat16", False))
     line = {
         "format_version": FORMAT_VERSION,
         "config": config,
         "commit": commit(),
-        **oc.environment(torch.device(device)),
-        "stretches": [oc.stretch(torch.device(device), config.get("bfloat16", False))],
+        "versions": stretch["versions"],
+        "hardware": stretch["hardware"],
+        "stretches": [stretch],
         **scores,
     }
     return json.loads(json.dumps(line))  # as it will be read back
@@ -59,15 +61,17 @@ def write(path: Path, found: Iterable[Record]) -> None:
 
 def put(path: Path, record: Record, key: Callable[[Record], object] = oc.identity) -> None:
     """Add a line, in place of any with the same key. Processes may share the file."""
+    own = key(record)
     with oc.locked(path.with_name(f".{path.name}.lock"), wait=math.inf):
-        others = [line for line in read(path) if key(line) != key(record)]
+        others = [line for line in read(path) if key(line) != own]
         write(path, [*others, record])
 
 
 def reusable(path: Path, wanted: Record, resume: bool) -> Record | None:
     """The line of the wanted run, if the file has one. One that other code made needs --resume."""
+    identity = oc.identity(wanted)
     for line in read(path):
-        if oc.identity(line) == oc.identity(wanted):
+        if oc.identity(line) == identity:
             if not (resume or oc.made_by_this_file(line)):
                 raise ValueError(
                     f"{str(path)!r} holds runs that other code made; "

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import time
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -43,7 +42,7 @@ def encoder_to_time(
     """The encoder that the flags ask for, and how it was trained."""
     if not args.encoder:
         name = f"{args.train_steps} steps of svm" if args.train_steps else "fresh"
-        return trained(dataclasses.replace(config, out=None), images, args.train_steps), name
+        return trained(config, images, args.train_steps), name
     encoder = oc.load_encoder(args.encoder).to(images.device).train()
     stored = oc.stored_run(Path(args.encoder).expanduser()) or {}
     for name in ("width", "stem_stride"):
@@ -54,7 +53,7 @@ def encoder_to_time(
             )
     if "history" not in stored:
         return encoder, "given"
-    steps = sum(epoch["steps"] for epoch in stored["history"]) + len(stored.get("logs", []))
+    steps = oc.reached(stored)["steps"]
     return encoder, f"{steps} steps of {stored['config']['method']}"
 
 
