@@ -76,7 +76,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchvision.models.resnet import BasicBlock
 from tqdm import tqdm
 
-__version__ = "0.4.0"
+__version__ = "0.4.1"
 __all__ = [
     "Config",
     "DualSolution",
@@ -3126,6 +3126,8 @@ def _guess_by_pairs(x: Array, rows: NDArray[np.int64]) -> Operator:
 # and must leave no trace in the model. Most of this section serves those two needs.
 
 ROUGH_FROM = 600  # multiplications for each output of a convolution, on average
+LATE = 0.3  # the share of the convolutions' arithmetic that comes after a late layer
+WIDE = 64  # channels; a narrower layer's kernel is too noisy to stand for the whole
 _ONE_THREAD = threading.RLock()  # forward mode, and torch's choice of attention, are global
 
 
@@ -3140,7 +3142,7 @@ class _KnownStep:
     v: Tensor
     weights: list[Tensor]
     length: Tensor
-    direction: Sequence[Tensor]
+    direction: tuple[Tensor, ...]
 
 
 class _ReplayablePass(_Pass):
@@ -3283,6 +3285,20 @@ class _FastKernel(Kernel):
         outputs = sum(layer.y.numel() for layer in layers)
         multiplications = sum(layer.multiplications for layer in layers)
         return in_float32 and multiplications > ROUGH_FROM * outputs
+
+    @cached_property
+    def late_layer(self) -> "_Convolution | None":
+        """A convolution near the end, on a CPU, whose own kernel makes a good guess at K."""
+        graph = set(_graph(self.f))
+        layers = [layer for layer in self.first.record.convolutions if layer.node in graph]
+        to_pass = LATE * sum(layer.multiplications for layer in layers)
+        for layer in reversed(layers):
+            if to_pass <= 0:
+                sees_each_view = layer.y.shape[:-3] == (len(self.first.z),)
+                is_wide = min(layer.x.shape[-3], layer.y.shape[-3]) >= WIDE
+                return layer if sees_each_view and is_wide and layer.y.is_cpu else None
+            to_pass -= layer.multiplications
+        return None
 
     def product(self, v: Tensor, rounding: float) -> Tensor:
         """Kv in float64, once the replay is shown to be true to within `rounding`."""
@@ -3564,28 +3580,18 @@ def _tangent(x: Tensor | None) -> Tensor | None:
 # to that layer serves every view at once, and a few such passes give all the triplets' gradients.
 
 GUESS_PASSES = 3
-GUESS_DEPTH = (
-    0.3  # the share of the convolutions' arithmetic that each of those passes goes through
-)
-FEWEST_CHANNELS = 64  # with fewer, a layer's kernel is mostly noise
-MOST_CHANNELS = 256  # more would cost more than they save
+GUESS_CHANNELS = 256  # at most
 
 
 def _better_guess(K: _FastKernel, rows: NDArray[np.int64], M: Operator) -> Operator:
-    """A late layer's kernel plus some of M, where that repays its cost; or else M."""
+    """A late layer's kernel plus a little of M, where that repays its cost; or else M."""
     z = K.first.z
     few_for_each_view = len(rows) <= min(2 * len(z), DENSE_UP_TO)
-    if not (z.is_cpu and few_for_each_view):
+    if not (few_for_each_view and K.late_layer):
         return M
-    layer = _late_convolution(K.first)
-    if layer is None or layer.y.shape[:-3] != (len(z),):  # it must have an output for each view
-        return M
-    if min(layer.x.shape[1], layer.y.shape[1]) < FEWEST_CHANNELS:
-        return M
-
     precision = _Bfloat16Convolutions() if K.rough_is_quicker else contextlib.nullcontext()
     with K.first.after.on_loan(), torch.autocast("cpu", enabled=False), precision:
-        of_layer = _layer_kernel(layer, z, rows)
+        of_layer = _layer_kernel(K.late_layer, z, rows)
     if not 0 < of_layer.trace() < math.inf:
         return M
     of_output = M(np.eye(len(rows)))
@@ -3593,53 +3599,44 @@ def _better_guess(K: _FastKernel, rows: NDArray[np.int64], M: Operator) -> Opera
     return lambda v: v @ guess
 
 
-def _late_convolution(first: _ReplayablePass) -> _Convolution | None:
-    """The one that lies `GUESS_DEPTH` before the end."""
-    graph = set(_graph(first.z))
-    layers = [layer for layer in first.record.convolutions if layer.node in graph]
-    to_go = GUESS_DEPTH * sum(layer.multiplications for layer in layers)
-    for layer in reversed(layers):
-        if to_go <= 0:
-            return layer
-        to_go -= layer.multiplications
-    return None
-
-
 def _layer_kernel(layer: _Convolution, z: Tensor, rows: NDArray[np.int64]) -> Array:
-    """The K of a 1×1 convolution in this one's place, over some of its channels."""
-    x = layer.x[:, :MOST_CHANNELS].float()
-    x = F.adaptive_avg_pool2d(x, (layer.y.shape[2], layer.y.shape[3]))
-    x = x - x.mean((0, 2, 3), keepdim=True)  # BatchNorm would remove what the mean adds
-    views = torch.from_numpy(rows)
+    """The K of a 1×1 convolution in this one's place."""
+    _, _, height, width = layer.y.shape
+    x = F.adaptive_avg_pool2d(layer.x[:, :GUESS_CHANNELS].float(), (height, width))
+    x = x - x.mean((0, 2, 3), keepdim=True)  # BatchNorm would take away what the mean adds
+    y = torch.autograd.graph.GradientEdge(layer.node, 0)
 
-    output = torch.autograd.graph.GradientEdge(layer.node, 0)
-    y_gradients = torch.zeros(())  # ∂f/∂y for each triplet's views, [n, 3, channels, height, width]
-    for directions, amounts in _directions(_to_host(z, "z"), rows):
+    J = torch.zeros(())
+    for directions, slopes in _directions(_to_host(z, "z"), rows):
         with _ViewsApart():
-            (pulled_back,) = torch.autograd.grad(z, [output], directions.to(z), retain_graph=True)
-        pulled_back = pulled_back[:, :MOST_CHANNELS].float()
-        y_gradients = y_gradients + amounts[..., None, None, None] * pulled_back[views]
-    J = torch.einsum("tvohw,tvihw->toi", y_gradients, x[views]).flatten(1)
+            (y_gradient,) = torch.autograd.grad(z, [y], directions.to(z), retain_graph=True)
+        y_gradient = y_gradient[:, :GUESS_CHANNELS].float()
+        w_gradients = y_gradient.flatten(2) @ x.flatten(2).mT  # one for each view
+        J = J + slopes.float() @ w_gradients.flatten(1)
     return (J @ J.T).double().numpy()
 
 
 def _directions(z: Array, rows: NDArray[np.int64]) -> Iterator[tuple[Tensor, Tensor]]:
-    """A direction for each view, [m, d], and how much of it each ∂f/∂z has, [n, 3]; a few times.
+    """For each pass: a direction for each view [m, d], and each f's slope along it [n, m].
 
-    This is Gram–Schmidt on the ∂f/∂z of each view, longest first. Few views have many.
+    This is Gram–Schmidt on the ∂f/∂z of each view, the longest first. Few views have many.
     """
     left = _output_gradients(z, rows).reshape(rows.size, -1)
-    views = rows.ravel()
+    view = rows.ravel()  # of each row of `left`
+    triplet = np.arange(len(rows)).repeat(3)
     for _ in range(GUESS_PASSES):
         lengths = np.linalg.norm(left, axis=1)
         by_length = np.argsort(-lengths)
-        used, first = np.unique(views[by_length], return_index=True)
+        used, first = np.unique(view[by_length], return_index=True)
         longest = by_length[first]
         directions = np.zeros_like(z)
         directions[used] = left[longest] / lengths[longest, None].clip(min=1e-30)
-        amounts = (left * directions[views]).sum(1)
-        left = left - amounts[:, None] * directions[views]
-        yield torch.from_numpy(directions), torch.from_numpy(amounts).float().view(-1, 3)
+
+        along = (left * directions[view]).sum(1)
+        left = left - along[:, None] * directions[view]
+        slopes = np.zeros((len(rows), len(z)))
+        np.add.at(slopes, (triplet, view), along)
+        yield torch.from_numpy(directions), torch.from_numpy(slopes)
 
 
 class _ViewsApart(TorchDispatchMode):
@@ -3673,7 +3670,7 @@ def _solve_svm(
     if not (exact or _exact_is_quicker(len(rows), K.weights, tol)):
         try:
             M = _output_kernel(K.first.z, rows)
-            if not dual.lam:
+            if not dual.lam:  # with a ridge, a step takes few products as it is
                 M = _better_guess(K, rows, M)
             # With a ridge there are too few products to repay the one that confirms rough ones.
             if K.rough_is_quicker and not dual.lam and tol >= LOOSE_TOL:

@@ -104,7 +104,8 @@ def test_the_cached_probe_converges_on_many_classes_and_on_correlated_features(n
     x += nuisance * torch.randn(6000, 2) @ torch.randn(2, 48) / 4
     x = (x - x[:5000].mean(0)) / x[:5000].std(0)
     theirs = LogisticRegression(max_iter=500).fit(x[:5000], labels[:5000])
-    ours = oc._percent(oc._cached_probe(x[:5000], labels[:5000])(x[5000:]), labels[5000:])
+    logits = oc._cached_probe(x[:5000], labels[:5000])(x[5000:])
+    ours = oc._percent(logits.argmax(1), labels[5000:])
     assert ours == pytest.approx(100 * theirs.score(x[5000:], labels[5000:]), abs=2) and ours > 40
 
 

@@ -113,6 +113,6 @@ def test_the_step_is_right_however_the_model_treats_its_batch(forward, guessed, 
 def test_many_triplets_a_ridge_or_a_narrow_layer_go_without(
     n, options, fewest, guesses, monkeypatch
 ):
-    monkeypatch.setattr(oc, "FEWEST_CHANNELS", fewest)
+    monkeypatch.setattr(oc, "WIDE", fewest)
     problem = wide_network(), alike_views(), oc.sample_triplets(16, n)
     assert oc.svm_backward(*problem, 0.15, **options).products and not guesses
