@@ -3289,6 +3289,8 @@ class _FastKernel(Kernel):
     @cached_property
     def late_layer(self) -> "_Convolution | None":
         """A convolution near the end, on a CPU, whose own kernel makes a good guess at K."""
+        if not self.first.record.has_batch_norm:  # then that guess is no better than the plain one
+            return None
         graph = set(_graph(self.f))
         layers = [layer for layer in self.first.record.convolutions if layer.node in graph]
         to_pass = LATE * sum(layer.multiplications for layer in layers)
@@ -3494,6 +3496,7 @@ class _Recorder(_Watcher):
 
     def __init__(self) -> None:
         self.convolutions: list[_Convolution] = []
+        self.has_batch_norm = False  # in train mode
         self.temporary_ids: set[int] = set()  # born in the pass, so no optimiser trains them
         self.rounding = 1e-5  # how far a true replay may differ, at the precisions seen
 
@@ -3519,6 +3522,10 @@ class _Recorder(_Watcher):
         )
         self.convolutions.append(layer)
         return y
+
+    def batch_norm(self, *args: Any, **options: Any) -> Tensor:
+        self.has_batch_norm |= options["training"]
+        return F.batch_norm(*args, **options)
 
 
 class _Replayer(_Watcher):
@@ -3573,7 +3580,7 @@ def _tangent(x: Tensor | None) -> Tensor | None:
     return None if x is None else forward_ad.unpack_dual(x).tangent
 
 
-# A better guess at K, for a convolutional network -------------------------------------------------
+# A better guess at K, for convolutions with BatchNorm ---------------------------------------------
 #
 # The nearer the guess is to K, the fewer products a step needs. One late layer's share of K has
 # much the same shape as the whole. If BatchNorm is taken to keep the views apart, one backward pass
@@ -3613,7 +3620,7 @@ def _layer_kernel(layer: _Convolution, z: Tensor, rows: NDArray[np.int64]) -> Ar
         y_gradient = y_gradient[:, :GUESS_CHANNELS].float()
         w_gradients = y_gradient.flatten(2) @ x.flatten(2).mT  # one for each view
         J = J + slopes.float() @ w_gradients.flatten(1)
-    return (J @ J.T).double().numpy()
+    return _gram(J).numpy()
 
 
 def _directions(z: Array, rows: NDArray[np.int64]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from toys import Unit, flat_grad, loop_of_backwards, relative_error, true_step
+from toys import Unit, batch, convnet, flat_grad, loop_of_backwards, relative_error, true_step
 
 import ocsvm_contrastive as oc
 
@@ -54,6 +54,13 @@ def test_the_guess_saves_products(monkeypatch):
     with_guess = oc.svm_backward(*problem, 0.15).products
     monkeypatch.setattr(oc, "_better_guess", lambda K, rows, M: M)
     assert with_guess <= 0.8 * oc.svm_backward(*problem, 0.15).products
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_guess_in_float32_does_not_limit_the_precision_of_a_step_in_float64(seed, monkeypatch):
+    monkeypatch.setattr(oc, "WIDE", 1)
+    solution = oc.svm_backward(*batch(convnet, seed), 0.3, tol=1e-5)
+    assert solution.gap <= (1e-5 * solution.step_norm) ** 2
 
 
 def in_two_halves(model, views):
@@ -107,12 +114,14 @@ def test_the_step_is_right_however_the_model_treats_its_batch(forward, guessed, 
     assert relative_error(flat_grad(model), expected) < 0.01
 
 
-@pytest.mark.parametrize(
-    "n, options, fewest", [(65, {}, 64), (30, {"ridge": 0.1}, 64), (30, {}, 65)]
-)
-def test_many_triplets_a_ridge_or_a_narrow_layer_go_without(
-    n, options, fewest, guesses, monkeypatch
-):
-    monkeypatch.setattr(oc, "WIDE", fewest)
-    problem = wide_network(), alike_views(), oc.sample_triplets(16, n)
-    assert oc.svm_backward(*problem, 0.15, **options).products and not guesses
+def test_the_guess_is_left_out_where_it_would_not_repay_its_cost(guesses, monkeypatch):
+    def is_guessed(model, n=30, **options):
+        guesses.clear()
+        oc.svm_backward(model, alike_views(), oc.sample_triplets(16, n), 0.15, **options)
+        return bool(guesses)
+
+    assert is_guessed(wide_network(), n=64) and not is_guessed(wide_network(), n=65)
+    assert not is_guessed(wide_network(), ridge=0.1)
+    assert not is_guessed(wide_network().eval())
+    monkeypatch.setattr(oc, "WIDE", 65)
+    assert not is_guessed(wide_network())
