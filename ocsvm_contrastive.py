@@ -3674,7 +3674,8 @@ def _solve_svm(
 ) -> DualSolution:
     if K is None or not dual.eta:
         return dual.solve_without_kernel()
-    if not (exact or _exact_is_quicker(len(rows), K.weights, tol)):
+    few_products = tol >= LOOSE_TOL or K.late_layer is not None
+    if not (exact or _exact_is_quicker(len(rows), K.weights, few_products)):
         try:
             M = _output_kernel(K.first.z, rows)
             if not dual.lam:  # with a ridge, a step takes few products as it is
@@ -3691,10 +3692,10 @@ def _solve_svm(
     return dual.solve_exactly(_to_host(K.matrix(), "K"))
 
 
-def _exact_is_quicker(n: int, weights: list[Tensor], tol: float) -> bool:
+def _exact_is_quicker(n: int, weights: list[Tensor], few_products: bool) -> bool:
     """Whether a backward pass for each triplet beats the products. A timing would not repeat."""
     need = _exact_bytes(n, weights)
-    share = 0.5 if tol >= LOOSE_TOL else 1
+    share = 0.5 if few_products else 1
     return any(n <= share * triplets and need <= memory for triplets, memory in EXACT_UP_TO)
 
 

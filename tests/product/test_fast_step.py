@@ -86,7 +86,7 @@ def test_few_triplets_take_the_papers_way_by_a_fixed_rule(inputs, n, tol, exact,
 
 def test_few_triplets_of_a_large_model_do_not_take_the_papers_way(default_choice):
     weights = [torch.empty(8_000_000, device="meta")]
-    assert oc._exact_is_quicker(8, weights, 0.1) and not oc._exact_is_quicker(20, weights, 0.1)
+    assert oc._exact_is_quicker(8, weights, False) and not oc._exact_is_quicker(20, weights, False)
 
 
 @given(seeds, st.sampled_from([1e-4, 0.01, 0.1, 3]))

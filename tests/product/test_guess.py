@@ -63,6 +63,13 @@ def test_a_guess_in_float32_does_not_limit_the_precision_of_a_step_in_float64(se
     assert solution.gap <= (1e-5 * solution.step_norm) ** 2
 
 
+@pytest.mark.parametrize("n, fast", [(12, False), (20, True)])
+def test_with_the_guess_half_as_many_triplets_take_the_papers_way(n, fast, default_choice):
+    model = wide_network(dimensions=256)  # not tiny, which has a rule of its own
+    solution = oc.svm_backward(model, alike_views(), oc.sample_triplets(16, n), 0.15)
+    assert (solution.solver == "matrix-free") == fast
+
+
 def in_two_halves(model, views):
     return torch.cat([model(half) for half in views.chunk(2)])
 
