@@ -3289,7 +3289,7 @@ class _FastKernel(Kernel):
     @cached_property
     def late_layer(self) -> "_Convolution | None":
         """A convolution near the end, on a CPU, whose own kernel makes a good guess at K."""
-        if not self.first.record.has_batch_norm:  # then that guess is no better than the plain one
+        if not self.first.record.has_batch_norm:  # without it, the plain guess does as well
             return None
         graph = set(_graph(self.f))
         layers = [layer for layer in self.first.record.convolutions if layer.node in graph]
@@ -3482,7 +3482,7 @@ def _inside_checkpoint() -> bool:
 
 @dataclass(frozen=True)
 class _Convolution:
-    """One of a first pass. Autograd mostly keeps its input and output anyway."""
+    """A convolution that the first pass ran. Autograd mostly keeps its input and output anyway."""
 
     x: Tensor
     y: Tensor
@@ -3626,7 +3626,8 @@ def _layer_kernel(layer: _Convolution, z: Tensor, rows: NDArray[np.int64]) -> Ar
 def _directions(z: Array, rows: NDArray[np.int64]) -> Iterator[tuple[Tensor, Tensor]]:
     """For each pass: a direction for each view [m, d], and each f's slope along it [n, m].
 
-    This is Gram–Schmidt on the ∂f/∂z of each view, the longest first. Few views have many.
+    This is Gram–Schmidt on the ∂f/∂z of each view, the longest first. It is exact for a view that
+    is in no more triplets than there are passes, and otherwise keeps the larger part.
     """
     left = _output_gradients(z, rows).reshape(rows.size, -1)
     view = rows.ravel()  # of each row of `left`
