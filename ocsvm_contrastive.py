@@ -3236,15 +3236,18 @@ class _FastKernel(Kernel):
         self.triplets = triplets
 
     @cached_property
+    def graph(self) -> list[Any]:
+        return _graph(self.f)
+
+    @cached_property
     def weights(self) -> list[Tensor]:
         """ω: all that the step would train, be it the model's or not, but no mere input."""
-        graph = _graph(self.f)
         with self.first.after.on_loan():
-            own = _trainable(self.model, self.f, graph)
+            own = _trainable(self.model, self.f, self.graph)
         not_trained = self.first.input_ids | self.first.record.temporary_ids
         weights = [
             leaf
-            for leaf in _leaves(graph)
+            for leaf in _leaves(self.graph)
             if isinstance(leaf, nn.Parameter) or id(leaf) not in not_trained
         ]
         if not weights:
@@ -3291,7 +3294,7 @@ class _FastKernel(Kernel):
         """A convolution near the end, on a CPU, whose own kernel makes a good guess at K."""
         if not self.first.record.has_batch_norm:  # without it, the plain guess does as well
             return None
-        graph = set(_graph(self.f))
+        graph = set(self.graph)
         layers = [layer for layer in self.first.record.convolutions if layer.node in graph]
         to_pass = LATE * sum(layer.multiplications for layer in layers)
         for layer in reversed(layers):
