@@ -76,7 +76,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchvision.models.resnet import BasicBlock
 from tqdm import tqdm
 
-__version__ = "0.4.1"
+__version__ = "0.4.2"
 __all__ = [
     "Config",
     "DualSolution",
@@ -3289,9 +3289,13 @@ class _FastKernel(Kernel):
         multiplications = sum(layer.multiplications for layer in layers)
         return in_float32 and multiplications > ROUGH_FROM * outputs
 
-    @cached_property
-    def late_layer(self) -> "_Convolution | None":
-        """A convolution near the end, on a CPU, whose own kernel makes a good guess at K."""
+    def layer_for_guess(self, ridge: float) -> "_Convolution | None":
+        """A late convolution whose own kernel is a guess at K that repays its cost, if any is."""
+        views = len(self.first.z)
+        if ridge:  # a step then takes few products as it is
+            return None
+        if len(self.f) > min(2 * views, DENSE_UP_TO):  # the guess keeps few directions for a view
+            return None
         if not self.first.record.has_batch_norm:  # without it, the plain guess does as well
             return None
         graph = set(self.graph)
@@ -3299,7 +3303,7 @@ class _FastKernel(Kernel):
         to_pass = LATE * sum(layer.multiplications for layer in layers)
         for layer in reversed(layers):
             if to_pass <= 0:
-                sees_each_view = layer.y.shape[:-3] == (len(self.first.z),)
+                sees_each_view = layer.y.shape[:-3] == (views,)
                 is_wide = min(layer.x.shape[-3], layer.y.shape[-3]) >= WIDE
                 return layer if sees_each_view and is_wide and layer.y.is_cpu else None
             to_pass -= layer.multiplications
@@ -3593,15 +3597,13 @@ GUESS_PASSES = 3
 GUESS_CHANNELS = 256  # at most
 
 
-def _better_guess(K: _FastKernel, rows: NDArray[np.int64], M: Operator) -> Operator:
-    """A late layer's kernel plus a little of M, where that repays its cost; or else M."""
-    z = K.first.z
-    few_for_each_view = len(rows) <= min(2 * len(z), DENSE_UP_TO)
-    if not (few_for_each_view and K.late_layer):
-        return M
+def _better_guess(
+    K: _FastKernel, layer: _Convolution, rows: NDArray[np.int64], M: Operator
+) -> Operator:
+    """The layer's kernel, plus a little of M."""
     precision = _Bfloat16Convolutions() if K.rough_is_quicker else contextlib.nullcontext()
     with K.first.after.on_loan(), torch.autocast("cpu", enabled=False), precision:
-        of_layer = _layer_kernel(K.late_layer, z, rows)
+        of_layer = _layer_kernel(layer, K.first.z, rows)
     if not 0 < of_layer.trace() < math.inf:
         return M
     of_output = M(np.eye(len(rows)))
@@ -3678,12 +3680,13 @@ def _solve_svm(
 ) -> DualSolution:
     if K is None or not dual.eta:
         return dual.solve_without_kernel()
-    few_products = tol >= LOOSE_TOL or K.late_layer is not None
+    layer = K.layer_for_guess(dual.lam)
+    few_products = tol >= LOOSE_TOL or layer is not None
     if not (exact or _exact_is_quicker(len(rows), K.weights, few_products)):
         try:
             M = _output_kernel(K.first.z, rows)
-            if not dual.lam:  # with a ridge, a step takes few products as it is
-                M = _better_guess(K, rows, M)
+            if layer:
+                M = _better_guess(K, layer, rows, M)
             # With a ridge there are too few products to repay the one that confirms rough ones.
             if K.rough_is_quicker and not dual.lam and tol >= LOOSE_TOL:
                 with contextlib.suppress(_NoForwardMode):  # bfloat16 alone may be at fault

@@ -45,7 +45,7 @@ def solver_milliseconds(f: Tensor, triplets: Tensor, K: Any, config: oc.Config) 
         return Kv
 
     K.product = timed_product
-    K.late_layer = None  # as on a GPU
+    K.layer_for_guess = lambda ridge: None  # as on a GPU
     start = time.perf_counter()
     oc.method_rule(config, {})(f, triplets, K)
     outside = time.perf_counter() - start - sum(in_products)

@@ -52,7 +52,7 @@ def test_the_guess_is_the_layers_kernel_with_batchnorms_statistics_held(guesses)
 def test_the_guess_saves_products(monkeypatch):
     problem = wide_network(), alike_views(), oc.sample_triplets(16, 40)
     with_guess = oc.svm_backward(*problem, 0.15).products
-    monkeypatch.setattr(oc, "_better_guess", lambda K, rows, M: M)
+    monkeypatch.setattr(oc, "_better_guess", lambda K, layer, rows, M: M)
     assert with_guess <= 0.8 * oc.svm_backward(*problem, 0.15).products
 
 
@@ -63,11 +63,18 @@ def test_a_guess_in_float32_does_not_limit_the_precision_of_a_step_in_float64(se
     assert solution.gap <= (1e-5 * solution.step_norm) ** 2
 
 
-@pytest.mark.parametrize("n, fast", [(12, False), (20, True)])
-def test_with_the_guess_half_as_many_triplets_take_the_papers_way(n, fast, default_choice):
+@pytest.mark.parametrize(
+    "images, n, ridge, fast",
+    [(16, 12, 0, False), (16, 20, 0, True), (16, 20, 0.1, False), (4, 20, 0, False)],
+)
+def test_only_with_the_guess_do_half_as_many_triplets_take_the_papers_way(
+    images, n, ridge, fast, guesses, default_choice
+):
     model = wide_network(dimensions=256)  # not tiny, which has a rule of its own
-    solution = oc.svm_backward(model, alike_views(), oc.sample_triplets(16, n), 0.15)
+    views, triplets = alike_views()[: 2 * images], oc.sample_triplets(images, n)
+    solution = oc.svm_backward(model, views, triplets, 0.15, ridge=ridge)
     assert (solution.solver == "matrix-free") == fast
+    assert bool(guesses) == fast
 
 
 def in_two_halves(model, views):
