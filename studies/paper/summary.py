@@ -46,7 +46,9 @@ def full_size(found: list[Record]) -> str:
             reached = record.get("reached", {"steps": 0, "probe_steps": 0})
             state = "{steps:,} training steps, {probe_steps:,} of the probe".format(**reached)
         scores = [report.score([record], key) for key in ("accuracy", "knn_accuracy")]
-        rows.append([config["label"] or config["method"], config["triplets"], state, *scores])
+        name = config["label"] or printed.NAMES.get(config["method"], config["method"])
+        triplets = "" if config["method"] == "none" else config["triplets"]
+        rows.append([name, triplets, state, *scores])
     header = ["Method", "Triplets", "State", "The paper's probe", "kNN"]
     return report.table(header, sorted(rows, key=str))
 
