@@ -92,6 +92,14 @@ def has_sound_probe(record: Record) -> bool:
     return record["config"]["probe"] == "augmented" or last.get("code") is not None
 
 
+def name_and_triplets(record: Record) -> tuple[str, int | str]:
+    """What a list of runs calls this one. An untrained encoder has met no triplets."""
+    config = record["config"]
+    if config["method"] == "none":
+        return "untrained", ""
+    return config.get("label") or config["method"], config["triplets"]
+
+
 def comparable(found: Iterable[Record], row: Collection[str], free: Collection[str]) -> list[Any]:
     """Tables, as (what its runs share, those runs).
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 METHODS = ("infonce", "dcl", "svm")
-NAMES = {"infonce": "InfoNCE", "dcl": "DCL", "svm": "SVM", "none": "Untrained"}
+NAMES = {"infonce": "InfoNCE", "dcl": "DCL", "svm": "SVM"}
 COLUMNS: list[Any] = [20, 40, 60, 80, 100, "all"]
 PROTOCOL: dict[str, Any] = {"epochs": 50, "probe": "augmented"}
 PAPER = {

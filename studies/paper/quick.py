@@ -65,9 +65,8 @@ def train(method: str, lr: float, steps: int, seed: int, data: oc.Images) -> Rec
 
 def table(found: list[Record]) -> str:
     lines = [f"{'method':<10}{'triplets':>9}{'probe, %':>10}{'kNN, %':>8}{'seconds':>9}"]
-    for method, seeds in records.grouped(found, "method").items():
-        name = "untrained" if method == "none" else method
-        triplets = "" if method == "none" else seeds[0]["config"]["triplets"]
+    for seeds in records.grouped(found, "method").values():
+        name, triplets = records.name_and_triplets(seeds[0])
         probe = statistics.mean(seed["accuracy"] for seed in seeds)
         knn = statistics.mean(seed["knn_accuracy"] for seed in seeds)
         seconds = statistics.mean(seed["seconds"] for seed in seeds)
@@ -77,9 +76,10 @@ def table(found: list[Record]) -> str:
 
 def parts(found: list[Record]) -> dict[str, Any]:
     ranges = []
-    for method, seeds in records.grouped(found, "method").items():
+    for seeds in records.grouped(found, "method").values():
+        name, _ = records.name_and_triplets(seeds[0])
         scores = [seed["accuracy"] for seed in seeds]
-        ranges.append(f"`{method}` {min(scores):.1f} to {max(scores):.1f}")
+        ranges.append(f"`{name}` {min(scores):.1f} to {max(scores):.1f}")
     count = len(records.grouped(found, "seed"))
     return {
         "output": f"```text\n{table(records.where(found, seed=0))}\n```",

@@ -39,16 +39,13 @@ def full_size(found: list[Record]) -> str:
     """Each full-size run, with how far it has come."""
     rows = []
     for record in records.where(found, **SIZES["full size"]):
-        config = record["config"]
         if records.settled(record):
             state = "finished"
         else:
             reached = record.get("reached", {"steps": 0, "probe_steps": 0})
             state = "{steps:,} training steps, {probe_steps:,} of the probe".format(**reached)
         scores = [report.score([record], key) for key in ("accuracy", "knn_accuracy")]
-        name = config["label"] or printed.NAMES.get(config["method"], config["method"])
-        triplets = "" if config["method"] == "none" else config["triplets"]
-        rows.append([name, triplets, state, *scores])
+        rows.append([*records.name_and_triplets(record), state, *scores])
     header = ["Method", "Triplets", "State", "The paper's probe", "kNN"]
     return report.table(header, sorted(rows, key=str))
 

@@ -55,11 +55,11 @@ def plan(grid: Grid) -> list[Cell]:
 
 
 def rows_of(found: list[Record]) -> Rows:
-    """The seeds of each (label, triplets), in the order of the paper's columns."""
+    """The seeds of each (label, triplets), untrained first, then by the paper's columns."""
     rows = {}
     for (label, method, n), seeds in records.grouped(found, "label", "method", "triplets").items():
         rows[label or method, n] = seeds
-    order = sorted(rows, key=lambda row: (COLUMNS.index(row[1]), row[0]))
+    order = sorted(rows, key=lambda row: (row[0] != "none", COLUMNS.index(row[1]), row[0]))
     return {row: rows[row] for row in order}
 
 
@@ -79,10 +79,10 @@ def printed_table(rows: Rows, dataset: str, key: str) -> str:
 def runs(rows: Rows, scores: dict[str, str]) -> str:
     """Each row's scores, the geometry of its encoders, and its products with K."""
     lines = []
-    for (label, n), seeds in rows.items():
+    for seeds in rows.values():
         if all(seed["accuracy"] is None for seed in seeds):
             continue
-        line = [label, n, len(seeds)]
+        line = [*records.name_and_triplets(seeds[0]), len(seeds)]
         line += [report.score(seeds, key) for key in scores.values()]
         line += [
             report.spread(report.values(seeds, key)) for key in ("feature_length", "dimensions")
@@ -101,9 +101,11 @@ def curves(rows: Rows) -> str:
     lines = []
     for row, curve in by_row.items():
         if curve:
+            seeds = rows[row]
             points = [report.spread(curve[epoch]) if epoch in curve else "" for epoch in epochs]
-            spreads = [seed["spread"][-1] for seed in rows[row] if seed["spread"]]
-            lines.append([*row, len(rows[row]), *points, report.spread(spreads, 2)])
+            spreads = [seed["spread"][-1] for seed in seeds if seed["spread"]]
+            name, triplets = records.name_and_triplets(seeds[0])
+            lines.append([name, triplets, len(seeds), *points, report.spread(spreads, 2)])
     if not lines:
         return "No run has reached a point of its curve yet."
     header = ["Method", "Triplets", "Seeds", *(f"Epoch {epoch}" for epoch in epochs), "Last spread"]

@@ -19,7 +19,7 @@ from toys import ROOT, TINY, put
 
 import ocsvm_contrastive as oc
 from studies import cells, grid, records
-from studies.paper import controls, negatives, printed, table, triplets
+from studies.paper import controls, negatives, printed, summary, table, triplets
 
 pytestmark = pytest.mark.usefixtures("few_images")
 
@@ -168,6 +168,25 @@ def test_a_score_from_the_cached_probe_that_did_not_converge_is_not_shown():
     text = "".join(part for part in table.parts([old]).values() if isinstance(part, str))
     assert "45.6" in text and "12.3" not in text
     assert "12.3" in table.parts([old | {"stretches": [{"code": "x"}]}])["runs"]
+
+
+def test_every_list_of_runs_gives_a_run_the_same_name():
+    shipped = records.read(ROOT / "studies/results/paper.jsonl")
+    untrained = records.where(shipped, method="none", **summary.SIZES["full size"])[0]
+    found = [
+        untrained | {"config": untrained["config"] | {"method": "svm", "label": label}}
+        for label in ("", "svm, cosine")
+    ]
+    found.append(untrained)
+    page = table.parts(found)
+
+    def names(text):
+        return [line.split(" | ")[:2] for line in text.splitlines()[2:]]
+
+    trained = [["| svm", "100"], ["| svm, cosine", "100"]]
+    assert names(page["curves"]) == trained
+    assert names(page["runs"]) == [["| untrained", ""], *trained]
+    assert sorted(names(summary.full_size(found))) == sorted(names(page["runs"]))
 
 
 def stop_by_the_clock(monkeypatch, arguments):
