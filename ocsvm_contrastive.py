@@ -29,6 +29,7 @@ import argparse
 import contextlib
 import copy
 import errno
+import gc
 import hashlib
 import importlib.metadata
 import inspect
@@ -50,6 +51,7 @@ import threading
 import time
 import unicodedata
 import warnings
+import weakref
 import zipfile
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -76,7 +78,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchvision.models.resnet import BasicBlock
 from tqdm import tqdm
 
-__version__ = "0.4.2"
+__version__ = "0.5.0"
 __all__ = [
     "Config",
     "DualSolution",
@@ -1271,8 +1273,7 @@ def train_step(
     """Add Σ α_i ∇f_i to `.grad`, with α by `rule` or else the method's. Returns α and a log."""
     log: Log = {}
     rule = partial(_users_rule, rule) if rule else method_rule(config, log)
-    device_type = "cuda" if views.is_cuda else "cpu"
-    autocast = torch.autocast(device_type, torch.bfloat16, config.bfloat16, cache_enabled=False)
+    autocast = _autocast(config, views)
 
     forward = _new_pass(encoder, autocast(encoder), views)
     z = forward.z
@@ -1291,6 +1292,11 @@ def train_step(
         "dimensions": dimensions(z.detach()),
     }
     return alpha, figures | log
+
+
+def _autocast(config: Config, views: Tensor) -> torch.autocast:
+    device_type = "cuda" if views.is_cuda else "cpu"
+    return torch.autocast(device_type, torch.bfloat16, config.bfloat16, cache_enabled=False)
 
 
 def _with_negatives(
@@ -3157,6 +3163,8 @@ class _ReplayablePass(_Pass):
         self.views = views
         self.input_ids = {id(leaf) for leaf in tree_leaves(views)}
         self.gpus = list({w.device for w in model.parameters() if w.is_cuda})
+        if self.gpus and torch.cuda.is_current_stream_capturing():
+            self.gpus = []  # a CUDA graph cannot read their generators, and our encoder uses none
         self.host_random = torch.get_rng_state()
         self.gpu_random = [torch.cuda.get_rng_state(gpu) for gpu in self.gpus]
         self.record = _Recorder()
@@ -3305,20 +3313,32 @@ class _FastKernel(Kernel):
             if to_pass <= 0:
                 sees_each_view = layer.y.shape[:-3] == (views,)
                 is_wide = min(layer.x.shape[-3], layer.y.shape[-3]) >= WIDE
-                return layer if sees_each_view and is_wide and layer.y.is_cpu else None
+                return layer if sees_each_view and is_wide else None
             to_pass -= layer.multiplications
         return None
 
+    def launch(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Do work that never waits for the device, and that a CUDA graph could therefore hold."""
+        return work(*arguments)
+
     def product(self, v: Tensor, rounding: float) -> Tensor:
         """Kv in float64, once the replay is shown to be true to within `rounding`."""
+        self.first.last_step = None
+        Kv, is_true, step = self.launch(self.two_passes, v, rounding)
+        if not is_true:
+            raise _NoForwardMode("a second forward pass does not agree with the first")
+        self.first.last_step = step
+        return Kv
+
+    def two_passes(self, v: Tensor, rounding: float) -> tuple[Tensor, Tensor, _KnownStep]:
+        """Kv, whether the replay was true, and Jᵀv."""
         first = self.first
-        first.last_step = None
         with first.after.on_loan():
-            z_gradient, *step = _gradients(self.f, [first.z, *self.weights], v)  # Jᵀv
-        norm = torch.nn.utils.get_total_norm(step).double()
-        unit = torch.where(norm > 0, norm, 1).to(step[0].dtype)
-        tangents = torch._foreach_div(step, unit)  # at unit length, float16 stays in range
-        del step
+            z_gradient, *gradients = _gradients(self.f, [first.z, *self.weights], v)  # Jᵀv
+        norm = torch.nn.utils.get_total_norm(gradients).double()
+        unit = torch.where(norm > 0, norm, 1).to(gradients[0].dtype)
+        tangents = torch._foreach_div(gradients, unit)  # at unit length, float16 stays in range
+        del gradients
         z, z_dot, f_dot = first.replay(zip(self.weights, tangents, strict=True), self.triplets)
         Kv = unit * f_dot.double()
 
@@ -3329,10 +3349,8 @@ class _FastKernel(Kernel):
         mismatch = ((v * Kv).sum() - norm**2).abs()
         size = unit * z_gradient.double().norm() * z_dot.double().norm()
         same_derivative = size.isfinite() & (mismatch <= rounding * size)
-        if not (same_output & same_derivative):
-            raise _NoForwardMode("a second forward pass does not agree with the first")
-        first.last_step = _KnownStep(v.clone(), self.weights, unit, tangents)
-        return Kv
+        step = _KnownStep(v.clone(), self.weights, unit, tangents)
+        return Kv, same_output & same_derivative, step
 
 
 class _Bfloat16Convolutions(TorchDispatchMode):
@@ -3536,10 +3554,22 @@ class _Recorder(_Watcher):
 
 
 class _Replayer(_Watcher):
-    """Forward-mode rules for convolutions and BatchNorm that are quicker than torch's own."""
+    """Forward-mode rules for a ResNet's layers that are quicker than torch's own."""
 
     def __init__(self, record: _Recorder) -> None:
         self.recorded = iter(record.convolutions)
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """For an operation in place, torch's own rule copies the tangent twice."""
+        if func is F.relu and kwargs.get("inplace") and _is_plain_dual(args[0]):
+            x, x_dot = forward_ad.unpack_dual(args[0])
+            torch.ops.aten.threshold_backward(x_dot, x.relu_(), 0, grad_input=x_dot)
+            return args[0]
+        if func is Tensor.add_ and not kwargs and all(map(_is_plain_dual, args)):
+            for total, term in zip(*map(forward_ad.unpack_dual, args), strict=True):
+                total += term
+            return args[0]
+        return super().call(func, args, kwargs)
 
     def convolution(self, x: Tensor, w: Tensor, b: Tensor | None, *shape: Any) -> Tensor:
         """Reuse the first pass's output, so that a replay takes two convolutions and not three."""
@@ -3583,6 +3613,14 @@ def _copied(views: Any) -> Any:
     return views
 
 
+def _is_plain_dual(x: object) -> bool:
+    """Whether x has a tangent that can be written to, with no gradient to keep track of."""
+    if not (isinstance(x, Tensor) and torch.is_grad_enabled()):
+        return False
+    x_dot = _tangent(x)
+    return not (x_dot is None or x_dot._is_zerotensor() or x_dot.requires_grad or x.requires_grad)
+
+
 def _tangent(x: Tensor | None) -> Tensor | None:
     return None if x is None else forward_ad.unpack_dual(x).tangent
 
@@ -3601,9 +3639,10 @@ def _better_guess(
     K: _FastKernel, layer: _Convolution, rows: NDArray[np.int64], M: Operator
 ) -> Operator:
     """The layer's kernel, plus a little of M."""
-    precision = _Bfloat16Convolutions() if K.rough_is_quicker else contextlib.nullcontext()
-    with K.first.after.on_loan(), torch.autocast("cpu", enabled=False), precision:
-        of_layer = _layer_kernel(layer, K.first.z, rows)
+    z = K.first.z
+    directions, slopes = _directions(_to_host(z, "z"), rows)
+    of_layer = K.launch(_layer_kernel, K, layer, directions.to(z), slopes.float().to(z.device))
+    of_layer = of_layer.numpy(force=True)
     if not 0 < of_layer.trace() < math.inf:
         return M
     of_output = M(np.eye(len(rows)))
@@ -3611,24 +3650,29 @@ def _better_guess(
     return lambda v: v @ guess
 
 
-def _layer_kernel(layer: _Convolution, z: Tensor, rows: NDArray[np.int64]) -> Array:
+def _layer_kernel(
+    K: _FastKernel, layer: _Convolution, directions: Tensor, slopes: Tensor
+) -> Tensor:
     """The K of a 1×1 convolution in this one's place."""
+    z = K.first.z
     _, _, height, width = layer.y.shape
     x = F.adaptive_avg_pool2d(layer.x[:, :GUESS_CHANNELS].float(), (height, width))
     x = x - x.mean((0, 2, 3), keepdim=True)  # BatchNorm would take away what the mean adds
     y = torch.autograd.graph.GradientEdge(layer.node, 0)
 
     J = torch.zeros(())
-    for directions, slopes in _directions(_to_host(z, "z"), rows):
-        with _ViewsApart():
-            (y_gradient,) = torch.autograd.grad(z, [y], directions.to(z), retain_graph=True)
-        y_gradient = y_gradient[:, :GUESS_CHANNELS].float()
-        w_gradients = y_gradient.flatten(2) @ x.flatten(2).mT  # one for each view
-        J = J + slopes.float() @ w_gradients.flatten(1)
-    return _gram(J).numpy()
+    precision = _Bfloat16Convolutions() if K.rough_is_quicker else contextlib.nullcontext()
+    with K.first.after.on_loan(), torch.autocast(z.device.type, enabled=False), precision:
+        for direction, slope in zip(directions, slopes, strict=True):
+            with _ViewsApart():
+                (y_gradient,) = torch.autograd.grad(z, [y], direction, retain_graph=True)
+            y_gradient = y_gradient[:, :GUESS_CHANNELS].float()
+            w_gradients = y_gradient.flatten(2) @ x.flatten(2).mT  # one for each view
+            J = J + slope @ w_gradients.flatten(1)
+    return _gram(J)
 
 
-def _directions(z: Array, rows: NDArray[np.int64]) -> Iterator[tuple[Tensor, Tensor]]:
+def _directions(z: Array, rows: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
     """For each pass: a direction for each view [m, d], and each f's slope along it [n, m].
 
     This is Gram–Schmidt on the ∂f/∂z of each view, the longest first. It is exact for a view that
@@ -3637,31 +3681,130 @@ def _directions(z: Array, rows: NDArray[np.int64]) -> Iterator[tuple[Tensor, Ten
     left = _output_gradients(z, rows).reshape(rows.size, -1)
     view = rows.ravel()  # of each row of `left`
     triplet = np.arange(len(rows)).repeat(3)
-    for _ in range(GUESS_PASSES):
+    directions = np.zeros((GUESS_PASSES, *z.shape))
+    slopes = np.zeros((GUESS_PASSES, len(rows), len(z)))
+    for direction, slope in zip(directions, slopes, strict=True):
         lengths = np.linalg.norm(left, axis=1)
         by_length = np.argsort(-lengths)
         used, first = np.unique(view[by_length], return_index=True)
         longest = by_length[first]
-        directions = np.zeros_like(z)
-        directions[used] = left[longest] / lengths[longest, None].clip(min=1e-30)
+        direction[used] = left[longest] / lengths[longest, None].clip(min=1e-30)
 
-        along = (left * directions[view]).sum(1)
-        left = left - along[:, None] * directions[view]
-        slopes = np.zeros((len(rows), len(z)))
-        np.add.at(slopes, (triplet, view), along)
-        yield torch.from_numpy(directions), torch.from_numpy(slopes)
+        along = (left * direction[view]).sum(1)
+        left = left - along[:, None] * direction[view]
+        np.add.at(slope, (triplet, view), along)
+    return torch.from_numpy(directions), torch.from_numpy(slopes)
 
 
 class _ViewsApart(TorchDispatchMode):
     """Makes BatchNorm's backward pass hold the batch's statistics constant, as in eval mode."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.native_batch_norm_backward.default:
+        native = torch.ops.aten.native_batch_norm_backward.default
+        if func is torch.ops.aten.cudnn_batch_norm_backward.default:  # only train mode calls it
+            x, gradient, w, _, _, mean, inverse_std, _, _ = args
+            func = native
+            args = gradient, x, w, None, None, mean, inverse_std, True, 0, [True, False, False]
+        if func is native:
             gradient, x, w, _, _, mean, inverse_std, training, _, wanted = args
             if training:
                 variance = inverse_std.pow(-2)
-                return func(gradient, x, w, mean, variance, None, None, False, 0, wanted)
+                return func(gradient, x, w, mean, variance, mean, inverse_std, False, 0, wanted)
         return func(*args, **kwargs or {})
+
+
+# Products as CUDA graphs --------------------------------------------------------------------------
+#
+# A product is some 500 operations, which a GPU does sooner than Python can ask for them. A CUDA
+# graph asks for them all at once, but only on the tensors that it was recorded with. So a run takes
+# its products from a twin of its encoder, which is given each step's weights and batch.
+
+GRAPHS_UP_TO = 2**29  # bytes that the convolutions put out; a larger pass keeps a GPU busy as it is
+
+
+class _Graphs:
+    """Records each function at its first call. Later calls may change only its tensors' values."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.Stream(device)  # a backward pass must be on its forward's stream
+        self.recorded: dict[str, Any] = {}
+
+    def launch(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """What `work` returns, in tensors that its next launch will overwrite."""
+        tensors = [x for x in arguments if isinstance(x, Tensor)]
+        if work.__name__ not in self.recorded:
+            own = [x.clone() if isinstance(x, Tensor) else x for x in arguments]
+            inputs = [x for x in own if isinstance(x, Tensor)]
+            self.recorded[work.__name__] = inputs, *self.record(partial(work, *own))
+        inputs, graph, result = self.recorded[work.__name__]
+        _overwrite(inputs, tensors)
+        graph.replay()
+        return result
+
+    def record(self, work: Callable[[], Any]) -> tuple[Any, Any]:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize(self.stream.device)
+        with torch.cuda.stream(self.stream):
+            work()  # cuDNN and cuBLAS set themselves up on first use, which cannot be recorded
+            gc.collect()  # nor can the freeing of an earlier run's graphs
+            with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
+                return graph, work()
+
+
+def _overwrite(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
+    """By way of `.data`, so that autograd still accepts a pass that has saved the targets."""
+    torch._foreach_copy_([x.data for x in targets], [x.data for x in sources])
+
+
+class _TwinKernel(_FastKernel):
+    """The K of a copy of our encoder, all of whose passes are CUDA graphs."""
+
+    def __init__(self, K: _FastKernel, config: Config) -> None:
+        self.graphs = _Graphs(K.f.device)
+        self.form = self.form_of(K)
+        self.model = copy.deepcopy(K.model)
+        self.embed = _autocast(config, K.first.views)(self.model)
+        super().__init__(*self.launch(self.first_pass, K.first.views, K.triplets))
+
+    def launch(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        return self.graphs.launch(work, *arguments)
+
+    def product(self, v: Tensor, rounding: float) -> Tensor:
+        return super().product(v, rounding).clone()  # or the next product would overwrite it
+
+    def first_pass(self, views: Tensor, triplets: Tensor) -> tuple[_ReplayablePass, Tensor, Tensor]:
+        first = _ReplayablePass(self.model, self.embed, views, stateless=True)
+        return first, _values(first.z, triplets), triplets
+
+    @staticmethod
+    def form_of(K: _FastKernel) -> list[Any]:
+        tensors = [K.first.views, K.triplets, K.first.z, *K.model.parameters()]
+        return [(x.shape, x.dtype, x.device, x.requires_grad) for x in tensors]
+
+    def become(self, K: _FastKernel) -> bool:
+        """Take on K's weights and batch. False if `after_step`, say, has changed more than that."""
+        if self.form_of(K) != self.form:
+            return False
+        _overwrite(self.model.parameters(), K.model.parameters())
+        self.launch(self.first_pass, K.first.views, K.triplets)
+        return torch.allclose(self.first.z, K.first.z, rtol=0, atol=1e-6)
+
+
+_TWINS: weakref.WeakKeyDictionary[nn.Module, _TwinKernel] = weakref.WeakKeyDictionary()
+
+
+def _as_graphs(K: _FastKernel, config: Config) -> _FastKernel:
+    """The same kernel from the encoder's twin, or else K itself."""
+    if K.model not in _TWINS:
+        _TWINS[K.model] = _TwinKernel(K, config)
+    twin = _TWINS[K.model]
+    return twin if twin.become(K) else K
+
+
+def _suits_graphs(K: _FastKernel) -> bool:
+    size = sum(layer.y.nbytes for layer in K.first.record.convolutions)
+    waits_in_backward = torch.is_anomaly_enabled()
+    return K.f.is_cuda and size <= GRAPHS_UP_TO and not waits_in_backward
 
 
 # The SVM step, as a rule and as a loss ------------------------------------------------------------
@@ -3717,6 +3860,8 @@ def _family_rule(config: Config, log: Log, f: Tensor, triplets: Tensor, K: _Fast
     rows = triplets.numpy(force=True)
     groups = _groups(rows, per_anchor=config.method == "anchor-svm")
     dual = _Dual(f, groups, config.C, config.eta, config.ridge)
+    if config.eta and not config.exact and _suits_graphs(K):
+        K = _as_graphs(K, config)
     solution = _solve_svm(dual, rows, K, config.exact, config.tol)
     log |= _svm_log(solution, dual.feasible.C, config.eta)
     return solution.alpha.to(f)

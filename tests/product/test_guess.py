@@ -46,7 +46,7 @@ def test_the_guess_is_the_layers_kernel_with_batchnorms_statistics_held(guesses)
     held[2].eval()
     J, _ = loop_of_backwards(held, views, triplets)
     oc.svm_backward(model, views, triplets, 0.15)
-    assert relative_error(torch.from_numpy(guesses[0]), J @ J.T) < 1e-5
+    assert relative_error(guesses[0], J @ J.T) < 1e-5
 
 
 def test_the_guess_saves_products(monkeypatch):
