@@ -20,7 +20,7 @@ from studies.cells import Cell, geometry, progress
 from studies.records import Record
 
 EVERY = 5  # epochs between the points of a learning curve
-FROM_RESULT = (*oc.SCORES, "seconds", "train_seconds", "stretches", "versions", "hardware")
+FROM_RESULT = (*oc.SCORES, "seconds", "train_seconds", "stretches")
 
 
 class Grid:
@@ -112,6 +112,8 @@ class Grid:
         line |= self.record(cell)
         line |= description | cell.notes | news
         line["commit"] = records.commit()
+        latest = line["stretches"][-1]
+        line |= {key: latest[key] for key in ("versions", "hardware") if key in latest}
         records.put(self.file, line, key=lambda record: record["cell"])
         self.read()
 

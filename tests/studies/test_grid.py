@@ -234,6 +234,15 @@ def test_after_an_edit_the_cells_are_reported_but_reused_only_with_resume(state,
     assert records.settled(line) and [stretch["code"] for stretch in line["stretches"]] == codes
 
 
+def test_an_unfinished_record_has_the_versions_of_its_latest_stretch(monkeypatch):
+    arguments = [*FEW, "--epochs", "6", "--only", "^dcl-100"]
+    for version in ("first", "second"):
+        monkeypatch.setattr(oc, "__version__", version)
+        stop_by_the_clock(monkeypatch, arguments)
+    (line,) = records.read(Path("g/paper.jsonl"))
+    assert not records.settled(line) and line["versions"]["ocsvm_contrastive"] == "second"
+
+
 def test_a_cell_keeps_the_name_that_its_record_has():
     table.main([*FEW, "--only", "^dcl-100"])
     (line,) = records.read(Path("g/paper.jsonl"))
