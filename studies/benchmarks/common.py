@@ -59,12 +59,18 @@ def encoder_to_time(
 
 def timed(work: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
     """Seconds, and what the work returns."""
-    synchronise = torch.get_device_module(device).synchronize
-    synchronise()
+    wait_for(device)
     start = time.perf_counter()
     result = work()
-    synchronise()
+    wait_for(device)
     return time.perf_counter() - start, result
+
+
+def wait_for(device: torch.device) -> float:
+    """The seconds that the device takes to finish what it has been given."""
+    start = time.perf_counter()
+    torch.get_device_module(device).synchronize(device)
+    return time.perf_counter() - start
 
 
 def flat_step(model: nn.Module) -> Tensor:

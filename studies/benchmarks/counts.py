@@ -2,6 +2,7 @@
 
 import time
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -45,10 +46,11 @@ def solver_milliseconds(f: Tensor, triplets: Tensor, K: Any, config: oc.Config) 
         return Kv
 
     K.product = timed_product
-    K.layer_for_guess = lambda ridge: None  # as on a GPU
-    start = time.perf_counter()
-    oc.method_rule(config, {})(f, triplets, K)
-    outside = time.perf_counter() - start - sum(in_products)
+    K.layer_for_guess = lambda ridge: None  # that guess is made once a step, before the solver
+    with mock.patch.object(oc, "GRAPHS_UP_TO", 0):  # or a twin would take the products
+        start = time.perf_counter()
+        oc.method_rule(config, {})(f, triplets, K)
+        outside = time.perf_counter() - start - sum(in_products)
     return 1000 * outside / len(in_products)
 
 

@@ -65,12 +65,13 @@ def through_run(
 
     def watch(step: oc.Step) -> bool:
         nonlocal seconds_so_far
+        seconds = step.seconds - seconds_so_far + common.wait_for(device)
         number = step.number - 1
         if number == 0:
             step.encoder.load_state_dict(start.state_dict())
             whole_step(step, method="dcl")
         else:
-            timings.add(seconds=step.seconds - seconds_so_far, products=step.log["products"])
+            timings.add(seconds=seconds, products=step.log["products"])
             timings.add(rough_products=step.log["rough_products"])
             timings.add(plain_seconds=whole_step(step, method="dcl"))
         if number in timings.to_pair:

@@ -126,3 +126,32 @@ def test_the_twin_is_freed_with_its_encoder(device):
     del encoder
     gc.collect()
     assert twin() is None
+
+
+@on_a_gpu
+def test_a_large_pass_and_anomaly_detection_do_without_graphs(monkeypatch):
+    config = settings(tol=0.3)
+    with torch.autograd.set_detect_anomaly(True):
+        assert not step(oc.new_encoder(config).cuda(), config)[0]
+    monkeypatch.setattr(oc, "GRAPHS_UP_TO", 1000)
+    assert not step(oc.new_encoder(config).cuda(), config)[0]
+
+
+@on_a_gpu
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_the_twin_rounds_as_the_encoder_does(bfloat16):
+    config = settings(width=16, tol=0.3, bfloat16=bfloat16)
+    by_twin, ours, papers = step(oc.new_encoder(config).cuda(), config)
+    assert by_twin and relative_error(ours, papers) < config.tol
+
+
+@on_a_gpu
+def test_deterministic_algorithms_can_be_recorded(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    config = settings()
+    torch.use_deterministic_algorithms(True)
+    try:
+        by_twin, ours, papers = step(oc.new_encoder(config).double().cuda(), config)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert by_twin and relative_error(ours, papers) < 1e-3
