@@ -3306,6 +3306,8 @@ class _FastKernel(Kernel):
             return None
         if not self.first.record.has_batch_norm:  # without it, the plain guess does as well
             return None
+        if not (self.f.is_cpu or isinstance(self, _TwinKernel)):  # a GPU would wait for Python
+            return None
         graph = set(self.graph)
         layers = [layer for layer in self.first.record.convolutions if layer.node in graph]
         to_pass = LATE * sum(layer.multiplications for layer in layers)
@@ -3719,7 +3721,9 @@ class _ViewsApart(TorchDispatchMode):
 # graph asks for them all at once, but only on the tensors that it was recorded with. So a run takes
 # its products from a twin of its encoder, which is given each step's weights and batch.
 
-GRAPHS_UP_TO = 2**29  # bytes that the convolutions put out; a larger pass keeps a GPU busy as it is
+# Graphs serve a pass whose convolutions put out fewer bytes than this, so 0 turns them off.
+# 2**29 admits the paper's network at 32 px. A much larger pass keeps a GPU busy as it is.
+GRAPHS_UP_TO = 0
 
 
 class _Graphs:
@@ -3802,9 +3806,9 @@ def _as_graphs(K: _FastKernel, config: Config) -> _FastKernel:
 
 
 def _suits_graphs(K: _FastKernel) -> bool:
-    size = sum(layer.y.nbytes for layer in K.first.record.convolutions)
-    waits_in_backward = torch.is_anomaly_enabled()
-    return K.f.is_cuda and size <= GRAPHS_UP_TO and not waits_in_backward
+    if not K.f.is_cuda or torch.is_anomaly_enabled():  # that mode waits in each backward pass
+        return False
+    return sum(layer.y.nbytes for layer in K.first.record.convolutions) < GRAPHS_UP_TO
 
 
 # The SVM step, as a rule and as a loss ------------------------------------------------------------

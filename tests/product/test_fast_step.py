@@ -7,8 +7,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 from toys import (
     EXACT,
+    Apply,
     Unit,
     against_cvxopt,
     batch,
@@ -236,3 +238,36 @@ def test_both_paths_solve_every_member(network, seed, eta, ridge, per_anchor, ex
         assert relative_error(flat_grad(model), alpha @ J) < 2e-4
     assert A @ solution.alpha.numpy() == pytest.approx(1 / len(A), abs=1e-12)
     assert torch.equal(solution.support, solution.alpha > 1e-7)
+
+
+def in_place_relu_of_a_view(x):
+    nn.functional.relu(x[:, :4], inplace=True)
+    return x
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.ReLU(inplace=True),
+        in_place_relu_of_a_view,
+        lambda x: x.add_(x),
+        lambda x: x.add_(x.mean(0).sin()),
+        lambda x: x.add_(x.sin().detach()),
+        lambda x: x.add_(x.mean(0).sin(), alpha=3),
+        lambda x: x.add_(1),
+        lambda x: torch.ones_like(x).add_(x),
+        lambda x: x + x.clone().add_(x.sin()).relu_() + nn.functional.relu(x + 1, inplace=True),
+    ],
+    ids=["relu", "view", "itself", "broadcast", "constant", "alpha", "number", "into", "branches"],
+)
+def test_operations_in_place_give_the_true_step(layer):
+    def network():
+        return nn.Sequential(nn.Flatten(), nn.Linear(32, 8), Apply(first), nn.Linear(8, 4))
+
+    def first(x):
+        return layer(x + 0.5)
+
+    model, views, triplets = batch(network)
+    expected = true_step(model, views, triplets, 0.15)
+    solution = oc.svm_backward(model, views, triplets, 0.15, tol=1e-4)
+    assert solution.solver == "matrix-free" and relative_error(flat_grad(model), expected) < 1e-3

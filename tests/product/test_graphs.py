@@ -46,6 +46,11 @@ def imitated_record(graphs, work):
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def graphs_on(monkeypatch):
+    monkeypatch.setattr(oc, "GRAPHS_UP_TO", 2**29)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=on_a_gpu)])
 def device(request, monkeypatch):
     if request.param == "cpu":
@@ -86,6 +91,23 @@ def test_each_step_along_a_run_is_the_papers(device, changes):
         by_twin, ours, papers = step(encoder, config)
         assert by_twin and relative_error(ours, papers) < 1e-3
         optimiser.step()
+
+
+def test_a_recorded_guess_is_the_one_that_each_step_would_make_afresh(device, monkeypatch):
+    errors, launch = [], oc._TwinKernel.launch
+
+    def compare(K, work, *arguments):
+        result = launch(K, work, *arguments)
+        if work is oc._layer_kernel:
+            errors.append(relative_error(result, work(*arguments)))
+        return result
+
+    monkeypatch.setattr(oc._TwinKernel, "launch", compare)
+    config = settings(tol=0.3)
+    encoder = oc.new_encoder(config).double().to(device)
+    for _ in range(3):
+        step(encoder, config)
+    assert len(errors) == 3 and max(errors) < 1e-5
 
 
 def test_the_twin_can_take_the_papers_way_too(device, default_choice):
