@@ -3722,8 +3722,8 @@ class _ViewsApart(TorchDispatchMode):
 # its products from a twin of its encoder, which is given each step's weights and batch.
 
 # Graphs serve a pass whose convolutions put out fewer bytes than this, so 0 turns them off.
-# 2**29 admits the paper's network at 32 px. A much larger pass keeps a GPU busy as it is.
-GRAPHS_UP_TO = 0
+# That admits the paper's network at 32 px. A much larger pass keeps a GPU busy as it is.
+GRAPHS_UP_TO = 2**29
 
 
 class _Graphs:

@@ -46,11 +46,6 @@ def imitated_record(graphs, work):
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.fixture(autouse=True)
-def graphs_on(monkeypatch):
-    monkeypatch.setattr(oc, "GRAPHS_UP_TO", 2**29)
-
-
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=on_a_gpu)])
 def device(request, monkeypatch):
     if request.param == "cpu":
