@@ -51,6 +51,7 @@ def from_the_grids(results: Path) -> dict[str, report.Parts]:
     made["summary"] = {
         "headline": summary.headline(cells, "cifar10"),
         "full": summary.full_size(cells),
+        "devices": summary.on_two_devices(cells, records.read(results / "repeats.jsonl")),
         "claims": summary.claims(cells),
         "scores": summary.by_score(cells, tuned),
     }
@@ -64,6 +65,8 @@ def everything(root: Path) -> report.Parts:
         found = records.read(results / f"{name}.jsonl")
         if found:
             made[name] = study.parts(found)
+    for name in ("gpu", "gpu-without-graphs"):
+        made["speed"][name] = speed.table(records.read(results / f"speed-{name}.jsonl"))
     return {f"{study}/{name}": part for study in made for name, part in made[study].items()}
 
 

@@ -45,9 +45,28 @@ def full_size(found: list[Record]) -> str:
             reached = record.get("reached", {"steps": 0, "probe_steps": 0})
             state = "{steps:,} training steps, {probe_steps:,} of the probe".format(**reached)
         scores = [report.score([record], key) for key in ("accuracy", "knn_accuracy")]
-        rows.append([*records.name_and_triplets(record), state, *scores])
-    header = ["Method", "Triplets", "State", "The paper's probe", "kNN"]
+        rows.append([*records.name_and_triplets(record), _device(record), state, *scores])
+    header = ["Method", "Triplets", "Device", "State", "The paper's probe", "kNN"]
     return report.table(header, sorted(rows, key=str))
+
+
+def on_two_devices(found: list[Record], repeats: list[Record]) -> str:
+    """Each run that was repeated on another device, beside its repeat."""
+    epochs = (5, 10, 20, 30, 40)
+    by_cell = {record["cell"]: record for record in found}
+    rows = []
+    for repeat in repeats:
+        for record in (by_cell[repeat["cell"]], repeat):
+            curve = {point["epoch"]: f"{point['knn_accuracy']:.1f}" for point in record["curve"]}
+            row = [*records.name_and_triplets(record), _device(record), report.score([record])]
+            rows.append([*row, *(curve.get(epoch, "") for epoch in epochs)])
+    header = ["Method", "Triplets", "Device", "The paper's probe"]
+    header += [f"kNN, epoch {epoch}" for epoch in epochs]
+    return report.table(header, sorted(rows, key=str))
+
+
+def _device(record: Record) -> str:
+    return record["hardware"]["device"]
 
 
 def claims(found: list[Record]) -> str:
