@@ -78,7 +78,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchvision.models.resnet import BasicBlock
 from tqdm import tqdm
 
-__version__ = "0.5.0"
+__version__ = "0.5.1"
 __all__ = [
     "Config",
     "DualSolution",
@@ -3297,6 +3297,11 @@ class _FastKernel(Kernel):
         multiplications = sum(layer.multiplications for layer in layers)
         return in_float32 and multiplications > ROUGH_FROM * outputs
 
+    @property
+    def launches_are_cheap(self) -> bool:
+        """A GPU waits for Python to ask for each operation, and a CPU has longer work to do."""
+        return self.f.is_cpu
+
     def layer_for_guess(self, ridge: float) -> "_Convolution | None":
         """A late convolution whose own kernel is a guess at K that repays its cost, if any is."""
         views = len(self.first.z)
@@ -3306,7 +3311,7 @@ class _FastKernel(Kernel):
             return None
         if not self.first.record.has_batch_norm:  # without it, the plain guess does as well
             return None
-        if not (self.f.is_cpu or isinstance(self, _TwinKernel)):  # a GPU would wait for Python
+        if not self.launches_are_cheap:  # the guess is many small operations
             return None
         graph = set(self.graph)
         layers = [layer for layer in self.first.record.convolutions if layer.node in graph]
@@ -3703,16 +3708,17 @@ class _ViewsApart(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         native = torch.ops.aten.native_batch_norm_backward.default
-        if func is torch.ops.aten.cudnn_batch_norm_backward.default:  # only train mode calls it
-            x, gradient, w, _, _, mean, inverse_std, _, _ = args
-            func = native
-            args = gradient, x, w, None, None, mean, inverse_std, True, 0, [True, False, False]
+        training = False
         if func is native:
             gradient, x, w, _, _, mean, inverse_std, training, _, wanted = args
-            if training:
-                variance = inverse_std.pow(-2)
-                return func(gradient, x, w, mean, variance, mean, inverse_std, False, 0, wanted)
-        return func(*args, **kwargs or {})
+        elif func is torch.ops.aten.cudnn_batch_norm_backward.default:
+            x, gradient, w, _, _, mean, inverse_std, _, _ = args
+            training = True  # eval mode never calls it
+            wanted = [True, False, False]
+        if not training:
+            return func(*args, **kwargs or {})
+        variance = inverse_std.pow(-2)
+        return native(gradient, x, w, mean, variance, mean, inverse_std, False, 0, wanted)
 
 
 # Products as CUDA graphs --------------------------------------------------------------------------
@@ -3762,6 +3768,8 @@ def _overwrite(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
 
 class _TwinKernel(_FastKernel):
     """The K of a copy of our encoder, all of whose passes are CUDA graphs."""
+
+    launches_are_cheap = True
 
     def __init__(self, K: _FastKernel, config: Config) -> None:
         self.graphs = _Graphs(K.f.device)

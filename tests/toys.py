@@ -24,6 +24,7 @@ SOLVERS = ["cvxopt", "scipy"] if importlib.util.find_spec("cvxopt") else ["scipy
 EXACT = SOLVERS[0]  # the one that the paper's way uses here
 solvers = st.sampled_from(SOLVERS)
 against_cvxopt = pytest.mark.skipif(EXACT != "cvxopt", reason="scipy is too rough a reference")
+on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 TINY = {"quick": True, "width": 2, "size": 16, "epochs": 2, "batch_size": 8, "fraction": 1 / 64}
 TINY |= {"probe_epochs": 2, "device": "cpu"}
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from studies import records, report
 from studies.paper import printed
+from studies.paper.figures import curve
 from studies.records import Record
 
 SIZES = {"full size": {"width": 64, "stem_stride": 1}, "small": {"width": 16, "stem_stride": 2}}
@@ -57,9 +58,9 @@ def on_two_devices(found: list[Record], repeats: list[Record]) -> str:
     rows = []
     for repeat in repeats:
         for record in (by_cell[repeat["cell"]], repeat):
-            curve = {point["epoch"]: f"{point['knn_accuracy']:.1f}" for point in record["curve"]}
+            points = {epoch: f"{knn:.1f}" for epoch, (knn,) in curve([record]).items()}
             row = [*records.name_and_triplets(record), _device(record), report.score([record])]
-            rows.append([*row, *(curve.get(epoch, "") for epoch in epochs)])
+            rows.append([*row, *(points.get(epoch, "") for epoch in epochs)])
     header = ["Method", "Triplets", "Device", "The paper's probe"]
     header += [f"kNN, epoch {epoch}" for epoch in epochs]
     return report.table(header, sorted(rows, key=str))

@@ -3,11 +3,11 @@
 import pytest
 import torch
 from torch import nn
-from toys import TINY, batch, convnet, flat_grad, relative_error, true_step
+from toys import TINY, batch, convnet, flat_grad, on_a_gpu, relative_error, true_step
 
 import ocsvm_contrastive as oc
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = on_a_gpu
 
 
 @pytest.mark.parametrize("exact", [False, True])

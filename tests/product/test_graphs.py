@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-from toys import flat_grad, relative_error
+from toys import flat_grad, on_a_gpu, relative_error
 
 import ocsvm_contrastive as oc
 
@@ -41,9 +41,6 @@ def imitated_record(graphs, work):
     work()
     with Imitation() as graph:
         return graph, work()
-
-
-on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=on_a_gpu)])

@@ -49,6 +49,17 @@ def test_the_guess_is_the_layers_kernel_with_batchnorms_statistics_held(guesses)
     assert relative_error(guesses[0], J @ J.T) < 1e-5
 
 
+def test_cudnns_batchnorm_has_its_statistics_held_too():
+    x, gradient = torch.randn(2, 6, 4, 3, 3)
+    w = torch.randn(4)
+    _, mean, inverse_std = torch.native_batch_norm(x, w, None, None, None, True, 0, 1e-5)
+    with oc._ViewsApart():  # which answers the call itself, so that no GPU is needed
+        x_gradient, _, _ = torch.ops.aten.cudnn_batch_norm_backward(
+            x, gradient, w, None, None, mean, inverse_std, 1e-5, torch.empty(0)
+        )
+    torch.testing.assert_close(x_gradient, gradient * (w * inverse_std)[:, None, None])
+
+
 def test_the_guess_saves_products(monkeypatch):
     problem = wide_network(), alike_views(), oc.sample_triplets(16, 40)
     with_guess = oc.svm_backward(*problem, 0.15).products
