@@ -65,8 +65,6 @@ def everything(root: Path) -> report.Parts:
         found = records.read(results / f"{name}.jsonl")
         if found:
             made[name] = study.parts(found)
-    for name in ("gpu", "gpu-without-graphs"):
-        made["speed"][name] = speed.table(records.read(results / f"speed-{name}.jsonl"))
     return {f"{study}/{name}": part for study in made for name, part in made[study].items()}
 
 

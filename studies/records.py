@@ -67,6 +67,11 @@ def put(path: Path, record: Record, key: Callable[[Record], object] = oc.identit
         write(path, [*others, record])
 
 
+def put_timing(path: Path, record: Record) -> None:
+    """The same settings on other hardware are another result, which stays."""
+    put(path, record, key=lambda line: (oc.identity(line), line["hardware"]))
+
+
 def reusable(path: Path, wanted: Record, resume: bool) -> Record | None:
     """The line of the wanted run, if the file has one. One that other code made needs --resume."""
     identity = oc.identity(wanted)

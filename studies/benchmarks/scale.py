@@ -98,5 +98,5 @@ def main(argv: list[str] | None = None) -> None:
         for size in (usual * factor for factor in args.factors):
             figures = apart(measure, feature, size)
             found.append(records.new({"feature": feature, "size": size}, **figures))
-            records.put(args.out / "scale.jsonl", found[-1])
+            records.put_timing(args.out / "scale.jsonl", found[-1])
     report.publish(args.out / "scale", parts(found))

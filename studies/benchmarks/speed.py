@@ -182,15 +182,29 @@ def table(found: list[Record]) -> str:
     return f"{report.table([*header, 'Error'], lines)}\n\n{report.hardware(found)}"
 
 
+def place(record: Record) -> str:
+    """Words for where a step ran, unless that was a CPU."""
+    config = record["config"]
+    if config.get("device", "cpu") == "cpu":
+        return ""
+    return " on a GPU" if config.get("graphs", True) else " on a GPU without graphs"
+
+
 def parts(found: list[Record]) -> report.Parts:
+    sections: dict[str, dict[str, list[Record]]] = {}  # each has a table for each machine
+    for line in found:
+        name = (line["config"]["interface"] + place(line)).replace(" ", "-")
+        machines = sections.setdefault(name, {})
+        machines.setdefault(str(line["hardware"]), []).append(line)
     page: report.Parts = {}
-    for interface, lines in records.grouped(found, "interface").items():
-        page[interface] = table(lines)
+    for name, machines in sections.items():
+        page[name] = "\n\n".join(map(table, machines.values()))
+
     at_100 = records.where(found, interface="run", triplets="100")
     ratios = []
     for line in sorted(at_100, key=speed_up, reverse=True):
         problem = "{model} with a `tol` of {tol}".format(**line["config"])
-        ratios.append(f"- **{speed_up(line):.1f} times as fast** at {problem}")
+        ratios.append(f"- **{speed_up(line):.1f} times as fast** at {problem}{place(line)}")
     if ratios:
         lead = "Along a run at 100 triplets, beside the paper's way, the fast step is:"
         page["headline"] = "\n".join([lead, "", *ratios])
@@ -205,6 +219,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--triplets", dest="sizes", nargs="+", default=["20", "40", "100", "all"], help="each n")
     add("--steps", type=flags.count, default=12, help="to time in each row (default: 12)")
     add("--paired", type=flags.count, default=3, help="of those, the paper's way too (default: 3)")
+    add("--no-graphs", action="store_true", help="on a GPU, time a run without CUDA graphs")
     common.add_encoder_flags(parser)
     args = parser.read(argv, "runs/benchmarks")
     args.paired = min(args.paired, args.steps)
@@ -215,10 +230,16 @@ def main(argv: list[str] | None = None) -> None:
     base = {"dataset": "cifar10" if args.base.get("data") else "shapes"} | args.base
     config = oc.Config(**base)
     data = oc.load_dataset(config)
-    device = str(oc.find_device(config.device))
+    device = oc.find_device(config.device)
+    where: Record = {"device": device.type}
+    if args.no_graphs:
+        oc.GRAPHS_UP_TO = 0
+        where["graphs"] = False
     path = args.out / "speed.jsonl"
     for name in args.models:
         for settings, figures in measure(name, base, data, args):
-            line = records.new(settings, device, data_checksum=data.checksum, **figures)
-            records.put(path, line)
+            line = records.new(
+                settings | where, str(device), data_checksum=data.checksum, **figures
+            )
+            records.put_timing(path, line)
     report.publish(args.out / "speed", parts(records.read(path)))

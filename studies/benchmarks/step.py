@@ -248,5 +248,5 @@ def main(argv: list[str] | None = None) -> None:
                     report.say(f"after {name}, {n} triplets, {way}: {row}")
                     about = settings | {"encoder": name, "triplets": n, "way": way}
                     found.append(records.new(about, config.device, **row))
-                    records.put(path, found[-1])
+                    records.put_timing(path, found[-1])
     report.publish(args.out, parts(found))

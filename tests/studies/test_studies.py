@@ -79,6 +79,23 @@ def test_the_speed_benchmark_pairs_each_step_with_the_papers_on_the_same_weights
         assert 0 < max(some["error"]) <= 0.05 and "exact_seconds" not in everything
 
 
+def test_a_timing_replaces_its_own_machines_and_is_shown_apart_from_anothers(monkeypatch):
+    monkeypatch.setattr(oc, "GRAPHS_UP_TO", 1)
+    path = Path("runs/benchmarks/speed.jsonl")
+    arguments = flags(quick=True, width=2, train_steps=0, steps=1, triplets=8, device="cpu")
+    speed.main(arguments)
+    (line,) = records.read(path)
+    elsewhere = line | {"hardware": {"device": "another", "threads": 1}}
+    records.write(path, [line, elsewhere])
+    speed.main(arguments)
+    kept, again = records.read(path)
+    assert kept == elsewhere and again["hardware"] == line["hardware"]
+    assert path.with_suffix(".md").read_text().count("| Model |") == 2
+
+    speed.main([*arguments, "--no-graphs"])
+    assert oc.GRAPHS_UP_TO == 0 and records.read(path)[-1]["config"]["graphs"] is False
+
+
 def test_rounding_moves_the_step_and_bfloat16_moves_it_most():
     rounding.main(["--quick", "--width=4"])
     (line,) = records.read(Path("runs/benchmarks/rounding.jsonl"))
