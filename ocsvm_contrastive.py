@@ -59,7 +59,7 @@ from dataclasses import Field, InitVar, asdict, dataclass, field, fields, replac
 from functools import cache, cached_property, partial
 from pathlib import Path
 from types import ModuleType
-from typing import IO, Any, NoReturn
+from typing import IO, Any, NoReturn, Self
 
 import filelock
 import numpy as np
@@ -78,7 +78,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchvision.models.resnet import BasicBlock
 from tqdm import tqdm
 
-__version__ = "0.5.1"
+__version__ = "0.6.0"
 __all__ = [
     "Config",
     "DualSolution",
@@ -101,8 +101,8 @@ __all__ = [
     "triplet_values",
 ]
 
-Array = NDArray[np.float64]
-Triplets = Tensor | Sequence[Tensor]  # rows [n, 3]; or a miner's three columns, as a list or tuple
+type Array = NDArray[np.float64]
+type Triplets = Tensor | Sequence[Tensor]  # rows [n, 3], or a miner's three columns
 MAX_BYTES = 16 * 2**30  # the most host memory given to decoded images, or to per-triplet gradients
 
 
@@ -741,7 +741,7 @@ def _polish(alpha: Array, K: Array, f: Array, C: float) -> Array:
 
 # Settings (Section 4.2) ---------------------------------------------------------------------------
 
-PathLike = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 LOSSES = (*_TABLE, "sparsemax")
 SVMS = ("svm", "anchor-svm")
 METHODS = (*SVMS, *LOSSES, "uniform", "hardest", "none")
@@ -1167,9 +1167,9 @@ class _Pass:
 
 _new_pass: Callable[..., _Pass] = _Pass  # Seam
 
-Rule = Callable[[Tensor, Tensor, Kernel], Tensor]  # f [n], triplets [n, 3], K -> α [n]
-AddNegatives = Callable[[Encoder, Tensor], Tensor]  # views [2B, ...] -> embeddings [2B, k, d]
-Log = dict[str, Any]  # a step's figures, to which our own rules add
+type Rule = Callable[[Tensor, Tensor, Kernel], Tensor]  # f [n], triplets [n, 3], K -> α [n]
+type AddNegatives = Callable[[Encoder, Tensor], Tensor]  # views [2B, ...] -> embeddings [2B, k, d]
+type Log = dict[str, Any]  # a step's figures, to which our own rules add
 
 
 def _loss_rule(config: Config, log: Log, f: Tensor, triplets: Tensor, K: Kernel) -> Tensor:
@@ -1448,7 +1448,7 @@ class Images:
             sha.update(tensor.cpu().contiguous().numpy().data)
         return sha.hexdigest()
 
-    def to(self, device: torch.device | str) -> "Images":
+    def to(self, device: torch.device | str) -> Self:
         return replace(
             self,
             train=self.train.to(device),
@@ -1910,7 +1910,7 @@ def shapes(size: int, train: int = 2048, test: int = 1024) -> Images:
 FORMAT_VERSION = 2
 STALE_AFTER = 10  # seconds of waiting for a lock that may have outlived its holder
 RUN_FILES = ("result.json", "checkpoint.pt", "encoder.pt")
-Stored = dict[str, Any]  # the content of one of those
+type Stored = dict[str, Any]  # the content of one of those
 
 
 class Busy(ValueError):
@@ -2703,7 +2703,7 @@ class _Feasible:
         _, self.group, self.sizes = np.unique(labels, return_inverse=True, return_counts=True)
         self.starts = self.sizes.cumsum() - self.sizes
         self.total = 1 / len(self.sizes)  # of each group
-        smallest = self.sizes.min()
+        smallest = int(self.sizes.min())
         self.C = float(np.clip(C, self.total / smallest, self.total))  # raised, if it is too low
         self.k = min(math.ceil(self.total / self.C - 1e-12), smallest)  # how many α fill a group
         # `order` puts each group's triplets together, and `back` undoes that.
@@ -2773,7 +2773,7 @@ class _Dual:
         self.eta = eta
         self.lam = ridge * len(f)
 
-    def with_offset(self, offset: Array) -> "_Dual":
+    def with_offset(self, offset: Array) -> Self:
         """The same dual, for a Kα that is short by `offset`."""
         twin = copy.copy(self)
         twin.centred_f = self.centred_f - self.eta * offset
@@ -2873,7 +2873,7 @@ _TABLE["sparsemax"] = _sparsemax  # Seam
 
 MAX_PRODUCTS = 200
 DENSE_UP_TO = 256  # triplets, for which the model of K is kept as a matrix
-Operator = Callable[[Array], Array]
+type Operator = Callable[[Array], Array]
 
 
 def _solve_matrix_free(dual: _Dual, K: Operator, M: Operator, tol: float) -> DualSolution:
@@ -3112,8 +3112,8 @@ def _guess_by_pairs(x: Array, rows: NDArray[np.int64]) -> Operator:
 
     def product(v: Array) -> Array:
         # v·f = ¼ Σ W_ij ‖z_i − z_j‖², whose gradient is ż = (diag(W1) − W) z.
-        W = np.bincount(positive_pairs, v, m * m) - np.bincount(negative_pairs, v, m * m)
-        W = W.reshape(m, m)
+        weights = np.bincount(positive_pairs, v, m * m) - np.bincount(negative_pairs, v, m * m)
+        W = weights.reshape(m, m)
         W = W + W.T
         W_gram = W @ gram if m <= 2 * d else W @ x @ x.T
         E = W.sum(1)[:, None] * gram - W_gram  # ż_i · z_j
@@ -4009,8 +4009,8 @@ IMAGE_SUFFIXES = {  # HEIC cannot be decoded, and is listed so that it is named 
 }
 LITTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")  # name prefixes
 
-Tree = dict[Path, tuple[str, ...]]  # each file, with the folders above it, outermost first
-Labelled = dict[Path, str]  # each image, with the name of its class
+type Tree = dict[Path, tuple[str, ...]]  # each file, with the folders above it, outermost first
+type Labelled = dict[Path, str]  # each image, with the name of its class
 
 
 def load_images(path: PathLike, size: int = 32) -> Images:

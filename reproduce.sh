@@ -47,12 +47,19 @@ import importlib.metadata, importlib.util, sys
 absent = [name for name in sys.argv[1:] if not importlib.util.find_spec(name)]
 if "torch" not in absent and [*map(int, importlib.metadata.version("torch").split(".")[:2])] < [2, 11]:
     absent.append("torch>=2.11")
+if sys.version_info < (3, 12):  # the oldest that can read the code; GPU machines may have it
+    absent = ["Python"]
 print(*absent)
 PYTHON
 }
 python=$(command -v python || command -v python3)
 if absent=$(missing "$python") && [[ $absent ]]; then
     if [[ ! -x $root/.venv/bin/python || $(missing "$root/.venv/bin/python") ]]; then
+        target=$(command -v "$root/.venv/bin/python" || echo "$python")
+        if [[ $(missing "$target") == Python ]]; then
+            echo "error: $target is too old; use Python 3.14 or later, and delete an older .venv" >&2
+            exit 1
+        fi
         echo "this Python lacks $absent; installing the requirements into $root/.venv" >&2
         "$python" -m venv "$root/.venv" &&
             "$root/.venv/bin/python" -m pip install --quiet -r "$root/requirements.txt" ||

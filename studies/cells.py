@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +26,7 @@ SERIES = {  # each of a record's lists, and the figure of an epoch that it holds
     "capped": "capped",
     "step_norm": "step_norm",
 }
-Measure = Callable[[oc.Encoder, oc.Images, oc.Config], dict[str, Any]]
+type Measure = Callable[[oc.Encoder, oc.Images, oc.Config], dict[str, Any]]
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Cell:
     rule: oc.Rule | None = None  # the user's
     notes: Record = field(default_factory=dict)  # more to record about the cell itself
 
-    def changed(self, **settings: Any) -> "Cell":
+    def changed(self, **settings: Any) -> Self:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **settings))
 
     def describe(self, checksum: str) -> Record:

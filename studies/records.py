@@ -12,7 +12,7 @@ import torch
 
 import ocsvm_contrastive as oc
 
-Record = dict[str, Any]
+type Record = dict[str, Any]
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent / "results"
 

@@ -14,7 +14,7 @@ from studies.records import Record
 NOT_RUN = "not run"
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")  # Okabe–Ito
 MARKERS = "os^Dv<>"
-Parts = dict[str, str | Figure]  # a report: its tables and pictures, by name
+type Parts = dict[str, str | Figure]  # a report: its tables and pictures, by name
 
 
 def say(message: str) -> None:
@@ -77,7 +77,7 @@ def separately(
     tables = records.comparable(found, row, free)
     if len(tables) < 2:
         return parts(found)
-    page = Parts()
+    page: Parts = {}
     for i, (shared, lines) in enumerate(tables):
         distinctions = [
             f"{name} {value}"

@@ -13,7 +13,7 @@ from studies.benchmarks import common
 from studies.benchmarks.process import apart, peak_mib
 from studies.records import Record
 
-Work = Callable[[], Any]
+type Work = Callable[[], Any]
 
 
 def sampling(batch: int) -> Work:

@@ -25,8 +25,8 @@ from studies.records import Record
 
 C = 0.15
 RIVALS = ["loop", "batched", "torchjd", "loose", "bfloat16"]
-Solved = oc.DualSolution | None
-Contest = tuple[str, list[str]]  # the triplets, and the ways; the first way is the reference
+type Solved = oc.DualSolution | None
+type Contest = tuple[str, list[str]]  # the triplets, and the ways; the first way is the reference
 
 
 # The ways to take a step --------------------------------------------------------------------------

@@ -27,7 +27,7 @@ PAPER: dict[str, tuple[float | None, float]] = {  # loss and accuracy
     "spurious": (4.94, 50),
 }
 SCORED = (1, 2, 3, 5, 10, 15, 20, 30, 50, 75, 100, 150, 200, 300, 400)  # epochs
-Representation = Callable[[Tensor], Tensor]
+type Representation = Callable[[Tensor], Tensor]
 
 
 def hypercube(count: int) -> tuple[Tensor, Tensor]:

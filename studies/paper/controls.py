@@ -47,7 +47,7 @@ NOT_SEARCHED = [*(f"{label}, for as long" for label in WITH_KERNEL), "untrained"
 SEARCHED = ("lr", "weight_decay", "eta")
 VARIED = ("method", "triplets", "epochs", "schedule", "C", "ridge", "eps", "tol", "rule")
 TRIALS = 6
-Point = tuple[int, int]  # the start's rate × 3^i, and its weight decay × 4^j
+type Point = tuple[int, int]  # the start's rate × 3^i, and its weight decay × 4^j
 MOVES = [(1, 0), (-1, 0), (0, 1), (0, -1), (1, -1), (-1, 1)]  # the last two keep rate × decay
 
 

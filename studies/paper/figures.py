@@ -9,7 +9,7 @@ from studies import report
 from studies.paper.printed import COLUMNS, METHODS, NAMES, PAPER
 from studies.records import Record
 
-Rows = dict[tuple[str, Any], list[Record]]  # the seeds of each (label, triplets)
+type Rows = dict[tuple[str, Any], list[Record]]  # the seeds of each (label, triplets)
 ORDER = ["infonce", "dcl", "svm", "anchor-svm", "sparsemax", "dcl, tuned", "svm, cosine"]
 SVMS = ("svm", "anchor-svm")
 

@@ -126,7 +126,7 @@ def test_litter_nesting_links_and_odd_names():
     assert images.train_labels.tolist() == [0, 0, 1] and images.test_labels.tolist() == [0, 1]
 
 
-@pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "xztar", "bztar"])
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "xztar", "bztar", "zstdtar"])
 def test_an_archive_reads_as_its_folder_does(kind):
     classes("d/my set", 5)
     assert (
@@ -154,7 +154,7 @@ def test_a_zip_that_does_not_declare_its_encoding_keeps_its_accents(raw):
     assert oc.load_images(archive).classes == ["café", "thé"]
 
 
-@pytest.mark.parametrize("kind", ["zip", "gztar", "xztar", "tar"])
+@pytest.mark.parametrize("kind", ["zip", "gztar", "xztar", "zstdtar", "tar"])
 def test_an_archive_cut_short_is_refused(kind):
     classes("d", 30)
     archive = Path(shutil.make_archive("x", kind, "d"))

@@ -450,6 +450,8 @@ def test_large_inputs_under_float16_give_the_float32_step(seed):
 @pytest.mark.filterwarnings("ignore:using exact gradients", "ignore:.*torch.jit")
 @pytest.mark.parametrize("kind", ["compiled", "scripted", "lazy", "sparse"])
 def test_other_kinds_of_module_give_the_plain_modules_step(kind):
+    if kind == "scripted" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     plain, views, triplets = batch(lambda: nn.Sequential(mlp(), nn.BatchNorm1d(4), nn.Tanh()))
     if kind == "sparse":
         plain, views = nn.Embedding(8, 4).double(), torch.arange(8)
@@ -463,7 +465,7 @@ def test_other_kinds_of_module_give_the_plain_modules_step(kind):
     model.sparse = True
     wrappers = {
         "compiled": lambda m: torch.compile(m, backend="aot_eager"),
-        "scripted": torch.jit.script,
+        "scripted": lambda m: torch.jit.script(m),
     }
     oc.svm_backward(wrappers.get(kind, lambda m: m)(model), views, triplets, 0.3, tol=1e-4)
     ours = torch.cat([p.grad.to_dense().flatten() for p in model.parameters()])

@@ -142,6 +142,19 @@ def test_reproduce_installs_only_for_a_command_that_lacks_something(command, ins
     assert ("install hypothesis scikit-learn" in done.stderr) == installs == bool(done.returncode)
 
 
+def test_reproduce_names_a_python_that_is_too_old_and_installs_nothing():
+    Path("sitecustomize.py").write_text(
+        "import importlib.metadata, sys; sys.version_info = (3, 11, 7)"
+    )
+    shutil.copy(ROOT / "reproduce.sh", ".")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PYTHONPATH": str(Path.cwd()), "PATH": path}
+    run = ["bash", "reproduce.sh", "quick"]
+    done = subprocess.run(run, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and "too old; use Python 3.14" in done.stderr
+    assert not Path(".venv").exists()
+
+
 def test_quick_compares_the_papers_methods_on_equal_triplets_in_an_aligned_table(capsys):
     quick.main(["--steps", "3"])
     lines = capsys.readouterr().out.splitlines()
