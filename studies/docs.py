@@ -51,7 +51,7 @@ def from_the_grids(results: Path) -> dict[str, report.Parts]:
     made["summary"] = {
         "headline": summary.headline(cells, "cifar10"),
         "full": summary.full_size(cells),
-        "devices": summary.on_two_devices(cells, records.read(results / "repeats.jsonl")),
+        "repeats": summary.repeated(cells, records.read(results / "repeats.jsonl")),
         "claims": summary.claims(cells),
         "scores": summary.by_score(cells, tuned),
     }

@@ -51,17 +51,18 @@ def full_size(found: list[Record]) -> str:
     return report.table(header, sorted(rows, key=str))
 
 
-def on_two_devices(found: list[Record], repeats: list[Record]) -> str:
-    """Each run that was repeated on another device, beside its repeat."""
-    epochs = (5, 10, 20, 30, 40)
-    by_cell = {record["cell"]: record for record in found}
+def repeated(found: list[Record], repeats: list[Record]) -> str:
+    """Each cell that was run more than once: the run that the tables use, and the others."""
+    epochs = (5, 10, 15, 20, 30, 40)
+    cells = {repeat["cell"] for repeat in repeats}
+    runs = [("in the tables", record) for record in found if record["cell"] in cells]
+    runs += [("repeat", repeat) for repeat in repeats]
     rows = []
-    for repeat in repeats:
-        for record in (by_cell[repeat["cell"]], repeat):
-            points = {epoch: f"{knn:.1f}" for epoch, (knn,) in curve([record]).items()}
-            row = [*records.name_and_triplets(record), _device(record), report.score([record])]
-            rows.append([*row, *(points.get(epoch, "") for epoch in epochs)])
-    header = ["Method", "Triplets", "Device", "The paper's probe"]
+    for role, record in runs:
+        points = {epoch: f"{knn:.1f}" for epoch, (knn,) in curve([record]).items()}
+        row = [*records.name_and_triplets(record), role, _device(record), report.score([record])]
+        rows.append([*row, *(points.get(epoch, "") for epoch in epochs)])
+    header = ["Method", "Triplets", "Run", "Device", "The paper's probe"]
     header += [f"kNN, epoch {epoch}" for epoch in epochs]
     return report.table(header, sorted(rows, key=str))
 

@@ -189,6 +189,15 @@ def test_every_list_of_runs_gives_a_run_the_same_name():
     assert sorted(names(summary.full_size(found))) == sorted(names(page["runs"]))
 
 
+def test_a_cell_with_two_repeats_lists_each_of_its_runs_once():
+    shipped = records.read(records.SHIPPED / "paper.jsonl")
+    run = records.where(shipped, method="dcl", **summary.SIZES["full size"])[0]
+    repeats = [run | {"accuracy": 11.0}, run | {"accuracy": 22.0}]
+    rows = [line.split(" | ") for line in summary.repeated(shipped, repeats).splitlines()[2:]]
+    expected = [("in the tables", f"{run['accuracy']:.1f}"), ("repeat", "11.0"), ("repeat", "22.0")]
+    assert [(row[2], row[4]) for row in rows] == expected
+
+
 def stop_by_the_clock(monkeypatch, arguments):
     """Run a grid whose time is up after its second step."""
     now, train_step = [0.0], oc.train_step
