@@ -19,6 +19,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 # Pretrained models stay in the user's cache, outside the tests' own.
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+# A mirror of the hub may ask for a timeout of decades, and its client overflows above 24 days.
+if timeout := os.environ.get("HF_HUB_ETAG_TIMEOUT"):
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(timeout), 24 * 60 * 60))
 
 
 @pytest.fixture(autouse=True)

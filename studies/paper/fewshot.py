@@ -67,7 +67,8 @@ def pretrained(device: str) -> Any:
     try:
         net: Any = timm.create_model(NETWORK, pretrained=True, num_classes=0)
     except Exception as error:  # from the network, or the hub
-        raise ValueError(f"cannot download {NETWORK} ({error}); check the connection") from error
+        remedy = "check the connection, and any HF_HUB_* variables"
+        raise ValueError(f"cannot download {NETWORK} ({error}); {remedy}") from error
     net.eval()  # BatchNorm keeps its statistics
     return net.to(device, memory_format=torch.channels_last)
 
