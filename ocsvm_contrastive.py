@@ -78,7 +78,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchvision.models.resnet import BasicBlock
 from tqdm import tqdm
 
-__version__ = "0.6.0"
+__version__ = "0.6.1"
 __all__ = [
     "Config",
     "DualSolution",
@@ -702,20 +702,34 @@ def _solve_cvxopt(K: Array, f: Array, C: float, A: Array) -> ArrayLike:
 
 
 def _solve_scipy(K: Array, f: Array, C: float, A: Array) -> ArrayLike:
-    def value_and_gradient(alpha: Array) -> tuple[float, Array]:
-        return float(0.5 * alpha @ K @ alpha - alpha @ f), K @ alpha - f
+    """By SLSQP, as a move away from the uniform α.
 
+    SLSQP stops at an absolute tolerance. So we drop the part of K and f that no feasible move
+    feels, which is nearly all of a collapsed kernel, and scale up what is left.
+    """
     group_sizes = A.sum(1) @ A
     uniform = 1 / (len(A) * group_sizes)
-    return scipy.optimize.minimize(
+    centring = np.eye(len(f)) - A.T @ A / group_sizes
+    curvature = centring @ K @ centring
+    slope = centring @ (f - K @ uniform)
+    scale = max(np.abs(curvature).max(), np.abs(slope).max(), 1e-8)  # the floor is for rounding
+    room = np.maximum(C - uniform, 1e-12)  # SLSQP stalls if a group has none
+
+    def value_and_gradient(move: Array) -> tuple[float, Array]:
+        bend = curvature @ move
+        return float(move @ (bend / 2 - slope)) / scale, (bend - slope) / scale
+
+    answer = scipy.optimize.minimize(
         value_and_gradient,
-        uniform,
+        np.zeros(len(f)),
         jac=True,
         method="SLSQP",
-        bounds=[(0, C)] * len(f),
-        constraints=scipy.optimize.LinearConstraint(A, 1 / len(A), 1 / len(A)),
+        bounds=scipy.optimize.Bounds(-uniform, room),
+        # ftol bounds the sums' error too. Unless we shrink that, rounding keeps SLSQP from ending.
+        constraints=scipy.optimize.LinearConstraint(A / 100, 0, 0),
         options={"ftol": 1e-16, "maxiter": 2000},
-    ).x
+    )
+    return uniform + answer.x
 
 
 def _polish(alpha: Array, K: Array, f: Array, C: float) -> Array:
@@ -2734,6 +2748,12 @@ class _Feasible:
         """r less its pivots. That changes no solution, and stops a large f rounding Kα away."""
         return r - self.for_each_triplet(self.pivots(r))
 
+    def gap(self, alpha: Array, r: Array) -> float:
+        """As `_gap`, in each group."""
+        r = self.centred(r)
+        beta = np.where(r > 0, self.C, 0)
+        return float((beta - alpha) @ r)
+
     def project(self, v: Array, near: Array | None = None) -> Array:
         """The feasible α nearest to v: clip(v + t, 0, C), with the t that gives the right sums.
 
@@ -2823,7 +2843,8 @@ class _Dual:
         P, f = _rescale(P, self.centred_f)
         for solver, rough in _answers(P, f, feasible.C, membership, "auto"):
             alpha = feasible.project(rough)
-            return self.certify(alpha, K @ alpha, solver)
+            if feasible.gap(alpha, f - P @ alpha) <= 1e-6:
+                return self.certify(alpha, K @ alpha, solver)
         raise ValueError("neither CVXOPT nor scipy could solve the dual; add a ridge")
 
 
@@ -3045,9 +3066,8 @@ def _ascend(dual: _Dual, K: Operator, alpha: Array, goal: float) -> Array:
         if dual.lam:  # the slope that the constraints do not absorb bounds the gap more cheaply
             slope = r_new - r_ahead + move / step
             gap = float(slope @ slope) / (2 * dual.lam)
-        else:  # as `_gap`, in each group
-            slope = feasible.centred(r_new)
-            gap = float(np.where(slope > 0, feasible.C - new, -new) @ slope)
+        else:
+            gap = feasible.gap(new, r_new)
         if gap <= goal or np.abs(move).max() < 1e-15:
             return new
         if step * move @ (r_ahead - r_new) > move @ move:  # too long for the curvature

@@ -45,6 +45,48 @@ def test_singular_and_collapsed_kernels_are_certified_at_any_scale(problem, a, b
 
 
 @each_solver
+@pytest.mark.parametrize(
+    "n, rank, spread, size_of_f, nC",
+    [(6, 6, 1e-7, 0.1, 1.2), (12, 12, 0, 3e-7, 12), (20, 3, 1, 1e-6, 5)],
+    ids=["collapsed, on the bounds", "collapsed, with a tiny f", "low rank"],
+)
+def test_nearly_flat_duals_are_solved(solver, n, rank, spread, size_of_f, nC):
+    random = np.random.default_rng(0)
+    for _ in range(40):
+        G = random.normal(size=rank) + spread * random.normal(size=(n, rank))
+        K, f, C = G @ G.T, size_of_f * random.normal(size=n), nC / n
+        alpha = oc.solve_dual(K, f, C, solver).alpha.numpy()
+        assert lp_gap(K, f, C, alpha) <= 1e-8 * K.max()
+
+
+@each_solver
+def test_an_anchor_whose_weights_are_all_capped_does_not_hold_back_the_others(solver, monkeypatch):
+    if solver == "scipy":
+        monkeypatch.setitem(sys.modules, "cvxopt", None)
+    random = np.random.default_rng(0)
+    for _ in range(100):
+        anchors = random.integers(0, 4, size=7)
+        G, f = 1e-3 * random.normal(size=(7, 4)), random.permutation(7)
+        solution = oc._Dual(f, anchors, 1, 1, 0).solve_exactly(G @ G.T)  # a lone triplet is capped
+        hardest = np.array([f[i] == f[anchors == anchors[i]].max() for i in range(7)])
+        assert solution.solver == solver
+        assert solution.alpha.tolist() == pytest.approx(hardest / hardest.sum(), abs=1e-9)
+
+
+def test_a_wrong_answer_for_several_anchors_is_not_accepted(monkeypatch):
+    def uniform(*problem):
+        return np.full(4, 1 / 4)
+
+    dual = oc._Dual(np.zeros(4), np.array([0, 0, 1, 1]), 1, 1, 0)
+    K = np.diag([1.0, 3, 1, 4])
+    monkeypatch.setattr(oc, "_solve_cvxopt", uniform)
+    assert dual.solve_exactly(K).alpha.tolist() == pytest.approx([3 / 8, 1 / 8, 2 / 5, 1 / 10])
+    monkeypatch.setattr(oc, "_solve_scipy", uniform)
+    with pytest.raises(ValueError, match="neither CVXOPT nor scipy"):
+        dual.solve_exactly(K)
+
+
+@each_solver
 def test_a_float32_gram_matrix_is_solved_though_slightly_indefinite(solver):
     G = 1e4 + 100 * torch.randn(20, 3)
     K = G @ G.T
