@@ -2806,9 +2806,11 @@ class _Dual:
 
     def gap(self, alpha: Array, K_alpha: Array) -> float:
         """With r = f − ηKα, the gap is max h − h(α). It certifies that η‖Δ − Δ*‖² ≤ gap."""
-        r = self.feasible.centred(self.centred_f - self.eta * K_alpha)
-        # Without a ridge, as in `_gap`: r is 0 wherever β would lie between its bounds.
-        beta = self.best_response(r) if self.lam else np.where(r > 0, self.feasible.C, 0)
+        r = self.centred_f - self.eta * K_alpha
+        if not self.lam:
+            return max(self.feasible.gap(alpha, r), 0.0)
+        r = self.feasible.centred(r)
+        beta = self.best_response(r)
         gap = (beta - alpha) @ (r - self.lam * (beta + alpha) / 2)
         return max(float(gap), 0.0)
 
