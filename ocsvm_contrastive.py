@@ -78,7 +78,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchvision.models.resnet import BasicBlock
 from tqdm import tqdm
 
-__version__ = "0.6.1"
+__version__ = "0.6.2"
 __all__ = [
     "Config",
     "DualSolution",
@@ -831,7 +831,7 @@ class Config:
     out: PathLike | None = _flag(None, "the run's folder (default: under runs/, by its settings)")
     resume: bool = _flag(False, "reuse a stored run, though other code or a function shaped it")
     small: bool = _flag(False, "a network that a CPU can train, by the defaults above")
-    quick: bool = _flag(False, "a tiny network for two epochs, by the defaults above")
+    quick: bool = _flag(False, "a tiny network, by the defaults above")
     defaulted: InitVar[Any] = None  # what was filled in, which `dataclasses.replace` passes on
 
     def __post_init__(self, defaulted: dict[str, Any] | None) -> None:

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import ocsvm_contrastive as oc
 
@@ -28,12 +29,33 @@ class Parser(oc.Parser):
 
     def __init__(self, text: str, takes: Collection[str] = FIELDS, seeds: int = 0) -> None:
         super().__init__(text, {*takes, "out"})
+        self.own_defaults: dict[str, dict[str, Any]] = {}
         if seeds:
             self.add_argument("--seeds", type=count, default=seeds, help=f"(default: {seeds})")
 
+    def own_default(self, name: str, cases: dict[str, Any]) -> None:
+        """Depart from one of the module's defaults, in --help too.
+
+        Each case names a flag, or is "" for any command. The last that applies wins.
+        """
+        self.own_defaults[name] = cases
+        shown = cases if "" in cases else oc.DEFAULTS[name] | cases
+        listed = "; ".join(f"{flag} {value}".strip() for flag, value in shown.items())
+        (action,) = (action for action in self._actions if action.dest == name)
+        text, _ = str(action.help).split(" (default: ")
+        action.help = f"{text} (default: {listed})"
+
+    def with_own_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
+        defaults = {}
+        for name, cases in self.own_defaults.items():
+            for flag, value in cases.items():
+                if not flag or given.get(flag):
+                    defaults[name] = value
+        return defaults | given
+
     def read(self, argv: list[str] | None, out: str | None) -> argparse.Namespace:
         """The study's own flags, `out` as a path, and the module's other flags as `base`."""
-        given = vars(self.parse_args(argv))
+        given = self.with_own_defaults(vars(self.parse_args(argv)))
         base = {name: given.pop(name) for name in FIELDS & given.keys()}
         config = oc.Config(method="dcl", **base)  # which checks them
         if out:

@@ -36,7 +36,7 @@ class Grid:
         add("--report", action="store_true", help="train nothing")
         return parser
 
-    def __init__(self, study: str, args: argparse.Namespace, **base: Any) -> None:
+    def __init__(self, study: str, args: argparse.Namespace) -> None:
         if not args.minutes > 0:
             raise ValueError("--minutes must be positive")
         try:
@@ -47,7 +47,7 @@ class Grid:
         self.args = args
         self.out: Path = args.out
         self.file = self.out / f"{study}.jsonl"
-        self.base = base | args.base
+        self.base = args.base
         self.config = oc.Config(**self.base)
         self.seeds = flags.seeds(args)
 

@@ -65,9 +65,11 @@ def parts(found: list[Record]) -> report.Parts:
 def main(argv: list[str] | None = None) -> None:
     parser = flags.Parser(__doc__, flags.FIELDS - {"method", "eta", "ridge", "resume"}, seeds=1)
     parser.add_argument("--every", type=flags.count, default=16, help="steps (default: 16)")
-    args = parser.read(argv, "runs/benchmarks")
+    parser.own_default("quick", {"": True, "small": False})
     # At --quick's own 20 triplets, the default step is the exact one.
-    config = oc.Config(**{"quick": not args.base.get("small"), "triplets": 100} | args.base)
+    parser.own_default("triplets", {"": 100})
+    args = parser.read(argv, "runs/benchmarks")
+    config = oc.Config(**args.base)
     path = args.out / "agreement.jsonl"
     for seed in flags.seeds(args):
         records.put(path, follow(dataclasses.replace(config, seed=seed), args.every))

@@ -221,14 +221,14 @@ def main(argv: list[str] | None = None) -> None:
     add("--paired", type=flags.count, default=3, help="of those, the paper's way too (default: 3)")
     add("--no-graphs", action="store_true", help="on a GPU, time a run without CUDA graphs")
     common.add_encoder_flags(parser)
+    parser.own_default("dataset", {"": "shapes", "data": "cifar10"})
     args = parser.read(argv, "runs/benchmarks")
     args.paired = min(args.paired, args.steps)
     for name in args.models:
         if name in models.NEEDS and not importlib.util.find_spec(models.NEEDS[name]):
             raise ValueError(f"the model {name} needs {models.NEEDS[name]}; install it")
 
-    base = {"dataset": "cifar10" if args.base.get("data") else "shapes"} | args.base
-    config = oc.Config(**base)
+    config = oc.Config(**args.base)
     data = oc.load_dataset(config)
     device = oc.find_device(config.device)
     where: Record = {"device": device.type}
@@ -237,7 +237,7 @@ def main(argv: list[str] | None = None) -> None:
         where["graphs"] = False
     path = args.out / "speed.jsonl"
     for name in args.models:
-        for settings, figures in measure(name, base, data, args):
+        for settings, figures in measure(name, args.base, data, args):
             line = records.new(
                 settings | where, str(device), data_checksum=data.checksum, **figures
             )

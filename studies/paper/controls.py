@@ -242,9 +242,11 @@ def main(argv: list[str] | None = None) -> None:
     add("--rule", action="append", default=[], help="FILE.py:NAME, your own contestant")
     add("--rule-triplets", default=100, help="its triplets: a number, or all (default: 100)")
     add("--rule-lr", type=float, default=0.05, help="its first rate (default: 0.05)")
+    parser.own_default("holdout", {"": 0.1})
+    parser.own_default("epochs", {"": 5})
+    parser.own_default("probe", {"small": "cached"})
     args = parser.read(argv, "runs/{dataset}")
-    probe = "cached" if args.base.get("small") else None
-    grid = Grid("controls", args, holdout=0.1, epochs=5, probe=probe)
+    grid = Grid("controls", args)
     if not grid.config.holdout:
         raise ValueError("the controls are tuned on held-out images; raise --holdout")
     starts = contestants(grid, args)

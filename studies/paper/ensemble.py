@@ -149,9 +149,11 @@ def parts(found: list[Record]) -> report.Parts:
 
 def main(argv: list[str] | None = None) -> None:
     not_taken = {"method", "lr", "schedule", "eta", "ridge", "eps", "probe", "probe_epochs"}
-    args = flags.Parser(__doc__, flags.FIELDS - not_taken, seeds=3).read(argv, "runs/{dataset}")
-    base = {"triplets": 100, "epochs": 10} | args.base
-    config = oc.Config(**base)
+    parser = flags.Parser(__doc__, flags.FIELDS - not_taken, seeds=3)
+    parser.own_default("triplets", {"": 100, "quick": 20})
+    parser.own_default("epochs", {"": 10, "quick": 2})
+    args = parser.read(argv, "runs/{dataset}")
+    config = oc.Config(**args.base)
     device = oc.find_device(config.device)
     data = oc.load_dataset(config)
     if len(data.test) < 2:
@@ -164,7 +166,7 @@ def main(argv: list[str] | None = None) -> None:
     for seed in flags.seeds(args):
         for rate in RATES:
             for method in METHODS:
-                config = oc.Config(**base | {"method": method, "seed": seed})
+                config = oc.Config(**args.base | {"method": method, "seed": seed})
                 config = dataclasses.replace(config, lr=float(f"{rate * config.lr:.6g}"))
                 settings = config.settings | {"rate": rate}
                 wanted = records.new(settings, str(device), data_checksum=checksum)

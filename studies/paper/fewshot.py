@@ -223,7 +223,7 @@ class Contest:
     """Runs a trial or a draw, unless the result file has it."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        size = args.base.get("size", 96)
+        size = args.base["size"]
         self.device = str(oc.find_device(args.base.get("device", "auto")))
         data = oc.load_images(args.base["data"], size)
         if len(data.test) == 0:
@@ -269,6 +269,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--shots", type=int, nargs="+", default=[4, 16], help="labelled images of each class")
     add("--rates", type=float, nargs="+", default=RATES, help=f"to try (default: {RATES})")
     add("--lengths", type=int, nargs="+", default=LENGTHS, help=f"to try (default: {LENGTHS})")
+    parser.own_default("size", {"": 96})
     args = parser.read(argv, "runs/fewshot")
     if not args.base.get("data") or min(args.shots) < 2 or min(*args.lengths, *args.rates) <= 0:
         raise ValueError("give class folders to --data, 2 or more --shots, and positive trials")
