@@ -78,7 +78,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchvision.models.resnet import BasicBlock
 from tqdm import tqdm
 
-__version__ = "0.6.2"
+__version__ = "0.6.3"
 __all__ = [
     "Config",
     "DualSolution",
@@ -756,6 +756,7 @@ def _polish(alpha: Array, K: Array, f: Array, C: float) -> Array:
 # Settings (Section 4.2) ---------------------------------------------------------------------------
 
 type PathLike = str | os.PathLike[str]
+type Defaults = dict[str, dict[str, Any]]  # for each setting, its value in each case
 LOSSES = (*_TABLE, "sparsemax")
 SVMS = ("svm", "anchor-svm")
 METHODS = (*SVMS, *LOSSES, "uniform", "hardest", "none")
@@ -768,7 +769,7 @@ CHANNELS = {  # mean and standard deviation of red, green and blue
 }
 # The defaults that depend on other settings. The last entry whose words all describe a run wins.
 # `Config._words` lists the words.
-DEFAULTS: dict[str, dict[str, Any]] = {
+DEFAULTS: Defaults = {
     "dataset": {"": "cifar10", "quick": "shapes", "data": "custom"},
     "triplets": {"": 100, "quick": 20, "loss": "all", "ours": "all"},
     "size": {"": 32, "stl10": 64, "small": 32},
@@ -2636,14 +2637,19 @@ def environment(device: torch.device) -> dict[str, Any]:
 
 
 class Parser(argparse.ArgumentParser):
-    """A flag for each field of Config, or for those named. One not given is left out."""
+    """A flag for each field of Config, or for those named. One not given is left out.
 
-    def __init__(self, description: str, names: Iterable[str] | None = None) -> None:
+    `shown` holds the defaults that --help lists.
+    """
+
+    def __init__(
+        self, description: str, names: Iterable[str] | None = None, shown: Defaults = DEFAULTS
+    ) -> None:
         super().__init__(description=description, allow_abbrev=False)
         for setting in fields(Config):
             if names is not None and setting.name not in names:
                 continue
-            options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": _help(setting)}
+            options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": _help(setting, shown)}
             if setting.type is bool:
                 options["action"] = "store_true"
             elif setting.type in (int, float):
@@ -2654,12 +2660,12 @@ class Parser(argparse.ArgumentParser):
         raise ValueError(f"{message}; see --help")
 
 
-def _help(setting: Field[Any]) -> str:
+def _help(setting: Field[Any], defaults: Defaults) -> str:
     text = setting.metadata["help"]
     if isinstance(setting.metadata["valid"], tuple):
         text += ": " + ", ".join(setting.metadata["valid"])
-    if setting.name in DEFAULTS:
-        cases = [f"{words} {value}".strip() for words, value in DEFAULTS[setting.name].items()]
+    if setting.name in defaults:
+        cases = [f"{words} {value}".strip() for words, value in defaults[setting.name].items()]
         text += f" (default: {'; '.join(cases)})"
     elif setting.default is not None:
         text += f" (default: {'off' if setting.default is False else setting.default})"
@@ -3226,7 +3232,7 @@ class _ReplayablePass(_Pass):
 
     def replay(self, tangents: Iterable[Any], triplets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """z, and the rates of z and of f as each weight moves along its tangent."""
-        _set_up_forward_mode()
+        set_up_forward_mode()
         with torch.random.fork_rng(self.gpus), torch.enable_grad(), forward_ad.dual_level():
             torch.set_rng_state(self.host_random)
             for gpu, state in zip(self.gpus, self.gpu_random, strict=True):
@@ -3250,7 +3256,7 @@ _new_pass = partial(_ReplayablePass, stateless=True)  # Seam
 
 
 @cache
-def _set_up_forward_mode() -> None:
+def set_up_forward_mode() -> None:
     """On its first use, torch warns about its own JIT. That is silenced here, and only once,
     since `catch_warnings` makes Python forget which warnings it has shown."""
     with warnings.catch_warnings(action="ignore"), forward_ad.dual_level():

@@ -25,25 +25,26 @@ def count_or_zero(text: str) -> int:
 
 
 class Parser(oc.Parser):
-    """`takes` names the module's flags that the study obeys."""
+    """`takes` names the module's flags that the study obeys.
 
-    def __init__(self, text: str, takes: Collection[str] = FIELDS, seeds: int = 0) -> None:
-        super().__init__(text, {*takes, "out"})
-        self.own_defaults: dict[str, dict[str, Any]] = {}
+    `defaults` departs from the module's. Each case names a flag, or is "" for any command.
+    The last that applies wins, and where none does the module's default stands.
+    """
+
+    def __init__(
+        self,
+        text: str,
+        takes: Collection[str] = FIELDS,
+        seeds: int = 0,
+        defaults: oc.Defaults | None = None,
+    ) -> None:
+        self.own_defaults = defaults or {}
+        shown = dict(oc.DEFAULTS)
+        for name, cases in self.own_defaults.items():
+            shown[name] = cases if "" in cases else shown[name] | cases
+        super().__init__(text, {*takes, "out"}, shown)
         if seeds:
             self.add_argument("--seeds", type=count, default=seeds, help=f"(default: {seeds})")
-
-    def own_default(self, name: str, cases: dict[str, Any]) -> None:
-        """Depart from one of the module's defaults, in --help too.
-
-        Each case names a flag, or is "" for any command. The last that applies wins.
-        """
-        self.own_defaults[name] = cases
-        shown = cases if "" in cases else oc.DEFAULTS[name] | cases
-        listed = "; ".join(f"{flag} {value}".strip() for flag, value in shown.items())
-        (action,) = (action for action in self._actions if action.dest == name)
-        text, _ = str(action.help).split(" (default: ")
-        action.help = f"{text} (default: {listed})"
 
     def with_own_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
         defaults = {}

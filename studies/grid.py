@@ -27,9 +27,9 @@ class Grid:
     """The flags shared by a study's cells, and the folder that holds their results."""
 
     @staticmethod
-    def parser(text: str, seeds: int = 1) -> flags.Parser:
+    def parser(text: str, seeds: int = 1, defaults: oc.Defaults | None = None) -> flags.Parser:
         varied = {"method", "triplets", "lr", "schedule", "C"}
-        parser = flags.Parser(text, flags.FIELDS - varied, seeds)
+        parser = flags.Parser(text, flags.FIELDS - varied, seeds, defaults)
         add = parser.add_argument
         add("--only", default="", help="run only cells whose name or label has this regex")
         add("--minutes", type=float, default=math.inf, help="save, stop and report by this time")

@@ -63,11 +63,13 @@ def parts(found: list[Record]) -> report.Parts:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = flags.Parser(__doc__, flags.FIELDS - {"method", "eta", "ridge", "resume"}, seeds=1)
+    takes = flags.FIELDS - {"method", "eta", "ridge", "resume"}
+    defaults: oc.Defaults = {
+        "quick": {"": True, "small": False},
+        "triplets": {"": 100},  # at --quick's own number, the default step is the exact one
+    }
+    parser = flags.Parser(__doc__, takes, seeds=1, defaults=defaults)
     parser.add_argument("--every", type=flags.count, default=16, help="steps (default: 16)")
-    parser.own_default("quick", {"": True, "small": False})
-    # At --quick's own 20 triplets, the default step is the exact one.
-    parser.own_default("triplets", {"": 100})
     args = parser.read(argv, "runs/benchmarks")
     config = oc.Config(**args.base)
     path = args.out / "agreement.jsonl"

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 import ocsvm_contrastive as oc
 from studies import flags, report
 
+DEFAULTS = {"dataset": {"": "shapes", "data": "cifar10"}}  # so that none needs a download
+
 
 def add_encoder_flags(parser: flags.Parser) -> None:
     parser.add_argument(

@@ -57,13 +57,13 @@ def parts(found: list[Record]) -> report.Parts:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = flags.Parser(__doc__, ["data", "small", "quick", "width", "seed"], seeds=1)
+    takes = ["data", "small", "quick", "width", "seed"]
+    parser = flags.Parser(__doc__, takes, seeds=1, defaults=common.DEFAULTS)
     args = parser.read(argv, "runs/benchmarks")
-    base = {"dataset": "cifar10" if args.base.get("data") else "shapes"} | args.base
-    data = oc.load_dataset(oc.Config(**base))
+    data = oc.load_dataset(oc.Config(**args.base))
     path = args.out / "rounding.jsonl"
     for seed in flags.seeds(args):
-        config = oc.Config(**base | {"seed": seed})
+        config = oc.Config(**args.base | {"seed": seed})
         found: Any = errors(config, data.train)
         records.put(path, records.new(config.settings, data_checksum=data.checksum, **found))
     report.publish(args.out / "rounding", parts(records.read(path)))

@@ -213,7 +213,7 @@ def parts(found: list[Record]) -> report.Parts:
 
 def main(argv: list[str] | None = None) -> None:
     takes = ["data", "dataset", "small", "quick", "width", "stem_stride", "batch_size"]
-    parser = flags.Parser(__doc__, [*takes, "tol", "seed", "device"])
+    parser = flags.Parser(__doc__, [*takes, "tol", "seed", "device"], defaults=common.DEFAULTS)
     add = parser.add_argument
     add("--models", nargs="+", default=["encoder"], choices=["encoder", *models.MODELS])
     add("--triplets", dest="sizes", nargs="+", default=["20", "40", "100", "all"], help="each n")
@@ -221,7 +221,6 @@ def main(argv: list[str] | None = None) -> None:
     add("--paired", type=flags.count, default=3, help="of those, the paper's way too (default: 3)")
     add("--no-graphs", action="store_true", help="on a GPU, time a run without CUDA graphs")
     common.add_encoder_flags(parser)
-    parser.own_default("dataset", {"": "shapes", "data": "cifar10"})
     args = parser.read(argv, "runs/benchmarks")
     args.paired = min(args.paired, args.steps)
     for name in args.models:

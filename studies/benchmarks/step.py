@@ -208,7 +208,8 @@ def parts(found: list[Record]) -> report.Parts:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = flags.Parser(__doc__, ["data", "width", "stem_stride", "batch_size", "device"])
+    takes = ["data", "width", "stem_stride", "batch_size", "device"]
+    parser = flags.Parser(__doc__, takes, defaults=common.DEFAULTS)
     add = parser.add_argument
     add("--triplets", dest="sizes", nargs="+", default=["20", "40", "100", "all"], help="each n")
     add("--rivals", nargs="*", default=RIVALS[:4], choices=RIVALS, help="ways besides the fast one")
@@ -221,8 +222,7 @@ def main(argv: list[str] | None = None) -> None:
         report.say("note: TorchJD is left out; pip install torchjd to include it")
         args.rivals = [way for way in args.rivals if way != "torchjd"]
 
-    shared = args.base | {"dataset": "cifar10" if args.base.get("data") else "shapes"}
-    shared["device"] = str(oc.find_device(shared.get("device", "auto")))
+    shared = args.base | {"device": str(oc.find_device(args.base.get("device", "auto")))}
     config = oc.Config(method="dcl", **shared)
     images = oc.load_dataset(config).train.to(config.device)
     torch.manual_seed(0)

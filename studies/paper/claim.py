@@ -101,6 +101,7 @@ class Ensemble:
 
     def rate_along(self, direction: Sequence[Tensor]) -> Tensor:
         """∇f(y)·direction, at the weights before the latest step."""
+        oc.set_up_forward_mode()
         with forward_ad.dual_level():
             duals = map(forward_ad.make_dual, self.weights.values(), direction)
             f = self.values(dict(zip(self.weights, duals, strict=True)))

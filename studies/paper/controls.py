@@ -237,14 +237,12 @@ def for_as_long(grid: Grid, best: dict[str, Cell]) -> list[Cell]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = Grid.parser(__doc__, seeds=3)
+    defaults: oc.Defaults = {"holdout": {"": 0.1}, "epochs": {"": 5}, "probe": {"small": "cached"}}
+    parser = Grid.parser(__doc__, seeds=3, defaults=defaults)
     add = parser.add_argument
     add("--rule", action="append", default=[], help="FILE.py:NAME, your own contestant")
     add("--rule-triplets", default=100, help="its triplets: a number, or all (default: 100)")
     add("--rule-lr", type=float, default=0.05, help="its first rate (default: 0.05)")
-    parser.own_default("holdout", {"": 0.1})
-    parser.own_default("epochs", {"": 5})
-    parser.own_default("probe", {"small": "cached"})
     args = parser.read(argv, "runs/{dataset}")
     grid = Grid("controls", args)
     if not grid.config.holdout:

@@ -149,9 +149,12 @@ def parts(found: list[Record]) -> report.Parts:
 
 def main(argv: list[str] | None = None) -> None:
     not_taken = {"method", "lr", "schedule", "eta", "ridge", "eps", "probe", "probe_epochs"}
-    parser = flags.Parser(__doc__, flags.FIELDS - not_taken, seeds=3)
-    parser.own_default("triplets", {"": 100, "quick": 20})
-    parser.own_default("epochs", {"": 10, "quick": 2})
+    quick = oc.Config(method="svm", quick=True)
+    defaults: oc.Defaults = {
+        "triplets": {"": 100, "quick": quick.triplets},  # for the losses too
+        "epochs": {"": 10, "quick": quick.epochs},
+    }
+    parser = flags.Parser(__doc__, flags.FIELDS - not_taken, seeds=3, defaults=defaults)
     args = parser.read(argv, "runs/{dataset}")
     config = oc.Config(**args.base)
     device = oc.find_device(config.device)

@@ -264,12 +264,12 @@ class Contest:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = flags.Parser(__doc__, ["data", "size", "device", "resume"], seeds=5)
+    takes = ["data", "size", "device", "resume"]
+    parser = flags.Parser(__doc__, takes, seeds=5, defaults={"size": {"": 96}})
     add = parser.add_argument
     add("--shots", type=int, nargs="+", default=[4, 16], help="labelled images of each class")
     add("--rates", type=float, nargs="+", default=RATES, help=f"to try (default: {RATES})")
     add("--lengths", type=int, nargs="+", default=LENGTHS, help=f"to try (default: {LENGTHS})")
-    parser.own_default("size", {"": 96})
     args = parser.read(argv, "runs/fewshot")
     if not args.base.get("data") or min(args.shots) < 2 or min(*args.lengths, *args.rates) <= 0:
         raise ValueError("give class folders to --data, 2 or more --shots, and positive trials")

@@ -1,12 +1,14 @@
 """The two measures of the title's claim, where their answers are known."""
 
 import copy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
-from toys import TINY, batch, convnet, flags, loop_of_backwards, primal_value
+from toys import ROOT, TINY, batch, convnet, flags, loop_of_backwards, primal_value
 
 import ocsvm_contrastive as oc
 from studies import records
@@ -105,3 +107,12 @@ def test_the_command_records_each_run_and_repeats_none(monkeypatch):
     assert "| uniform |" in Path("e/ensemble.md").read_text() and Path("e/errors.png").exists()
     monkeypatch.setattr(ensemble, "follow", lambda *_, **__: pytest.fail("trained again"))
     ensemble.main(arguments)
+
+
+def test_the_command_shows_no_warning(tmp_path):
+    """In a process of its own, since torch warns only when forward mode is first used."""
+    settings = {name: value for name, value in TINY.items() if name != "probe_epochs"}
+    arguments = flags(**settings | {"epochs": 1, "triplets": 10, "seeds": 1, "out": tmp_path})
+    command = [sys.executable, "-m", "studies", "paper.ensemble", "ensemble", *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert "Warning" not in done.stderr

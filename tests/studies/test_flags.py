@@ -4,7 +4,7 @@ import pytest
 
 import ocsvm_contrastive as oc
 from studies import flags
-from studies.benchmarks import agreement, speed
+from studies.benchmarks import agreement, rounding, speed, step
 from studies.paper import controls, ensemble, fewshot
 
 
@@ -38,6 +38,11 @@ def test_help_shows_the_study_s_own_default(study, shown, capsys):
         (agreement, "--small", {"width": 16, "triplets": 100}),
         (speed, "", {"dataset": "shapes"}),
         (speed, "--data images", {"dataset": "cifar10"}),
+        (speed, "--data images --dataset stl10", {"dataset": "stl10"}),
+        (step, "", {"dataset": "shapes"}),
+        (step, "--data images", {"dataset": "cifar10"}),
+        (rounding, "", {"dataset": "shapes"}),
+        (rounding, "--quick --data images", {"dataset": "cifar10"}),
     ],
 )
 def test_a_flag_beats_the_study_s_default_which_beats_the_module_s(
