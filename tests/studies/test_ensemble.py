@@ -97,9 +97,13 @@ def test_measuring_a_run_does_not_change_it(monkeypatch):
     torch.testing.assert_close(measured.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
-def test_the_command_records_each_run_and_repeats_none(monkeypatch):
+def tiny_flags(out):
     settings = {name: value for name, value in TINY.items() if name != "probe_epochs"}
-    arguments = flags(**settings | {"epochs": 1, "triplets": 10, "seeds": 1, "out": "e"})
+    return flags(**settings | {"epochs": 1, "triplets": 10, "seeds": 1, "out": out})
+
+
+def test_the_command_records_each_run_and_repeats_none(monkeypatch):
+    arguments = tiny_flags(out="e")
     ensemble.main(arguments)
     found = records.read(Path("e/ensemble.jsonl"))
     assert len(found) == 6 and all([*line["errors"]] == ["1", "2", "4"] for line in found)
@@ -111,8 +115,7 @@ def test_the_command_records_each_run_and_repeats_none(monkeypatch):
 
 def test_the_command_shows_no_warning(tmp_path):
     """In a process of its own, since torch warns only when forward mode is first used."""
-    settings = {name: value for name, value in TINY.items() if name != "probe_epochs"}
-    arguments = flags(**settings | {"epochs": 1, "triplets": 10, "seeds": 1, "out": tmp_path})
+    arguments = tiny_flags(out=tmp_path)
     command = [sys.executable, "-m", "studies", "paper.ensemble", "ensemble", *arguments]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     assert "Warning" not in done.stderr
